@@ -1,0 +1,1 @@
+"""Truthful training logs, and steps that survive a NaN."""
