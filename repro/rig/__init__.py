@@ -1,0 +1,1 @@
+"""Runs an unedited Megatron fork's own training loop on the CPU."""
