@@ -1,0 +1,54 @@
+"""One rank of a job: set the stage, then run the fork's own script as __main__."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import runpy
+import sys
+import traceback
+from importlib import import_module
+from pathlib import Path
+
+import torch._dynamo  # noqa: F401  (it looks for the real CUDA and Triton, so it must come before any fake)
+
+from repro.rig import faults, shims
+from repro.rig.job import Job
+from repro.rig.truth import Recorder
+
+
+def train(job: Job, recorder: Recorder) -> None:
+    # Bytecode goes to the rig's own cache, so that the checkout is never written to.
+    sys.pycache_prefix = str(Path(__file__).with_name("__pycache__") / "forks")
+    sys.dont_write_bytecode = False
+    sys.path.insert(0, str(job.checkout))
+    shims.before_import(job)
+    if job.patched:
+        import_module("megatron_logfix.auto")
+    training = import_module(job.fork.training)
+    shims.after_import(job, training)
+    faults.supply_data(job, training)
+    recorder.watch(training)
+    runpy.run_path(str(job.checkout / job.fork.script), run_name="__main__")
+
+
+def main() -> None:
+    job = pickle.loads(Path("job.pickle").read_bytes())
+    recorder = Recorder(job, int(os.environ["RANK"]))
+    code = 0
+    try:
+        train(job, recorder)
+    except BaseException as error:
+        if isinstance(error, SystemExit) and not isinstance(error.code, str):
+            code = error.code or 0
+        else:
+            code = 1
+            traceback.print_exc()
+            recorder.write({"error": f"{type(error).__name__}: {error}"})
+    recorder.close()
+    # When the interpreter shuts down, gloo's threads now and then abort it, which would hide this code.
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    main()
