@@ -1,0 +1,154 @@
+"""Gathers the rules' judgements of all runs into one answer, as plain data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .checkpoints import checkpoints_of
+from .notes import misleading
+from .reading.reader import Reader
+from .reading.runs import runs_of
+from .records import Run
+from .rules.judge import judge
+from .rules.trouble import BROKEN, Trouble, count
+from .wording import ADVICE, MISLEADING
+
+MOST_LISTED = 1000  # steps in one finding
+LONGEST_QUOTE = 600
+
+
+class Diagnosis:
+    """The verdict on a log, which is that of its last run."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._sources = reader.sources
+        self.runs = runs_of(reader)
+        self.judgements = [judge(run) for run in self.runs]
+        self.run, self.judgement = self.runs[-1], self.judgements[-1]
+        self.verdict = self.judgement.verdict
+        self.checkpoints = checkpoints_of(self.runs, self.judgements)
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.verdict in BROKEN else 3 if self.verdict == "unknown" else 0
+
+    @property
+    def certainly_dead(self) -> bool:
+        """Not so if the program has been started again since: that run has yet to show itself."""
+        trouble = self.judgement.trouble
+        if not trouble or not trouble.certain:
+            return False
+        return all(event.place < max(trouble.evidence) for event in self.run.of_kind("start"))
+
+    def as_dict(self) -> dict[str, Any]:
+        """The answer, as `--json` prints it."""
+        trouble = self.judgement.trouble
+        onset = _onset(self.run, trouble if self.verdict in BROKEN else None)
+        rule = trouble.rule if trouble else "no records" if self.verdict == "unknown" else self.verdict
+        trusted = [saved for saved in self.checkpoints if saved.trusted]
+        return {
+            "verdict": self.verdict,
+            **onset,
+            "summary": trouble.summary if trouble else self._overview(),
+            "records": sum(map(len, self.runs)),
+            "runs": len(self.runs) if len(self.run) or self.run.of_kind("overflow") or trouble else 0,
+            "last_step": self.run.step(len(self.run) - 1),
+            "certainly_dead": self.certainly_dead,
+            "evidence": self._quotes(trouble.evidence if trouble else self._passing_places()),
+            "meaning": ADVICE[rule][0],
+            "advice": ADVICE[rule][1],
+            "last_good_checkpoint": {"step": trusted[-1].step, "name": trusted[-1].name} if trusted else None,
+            "untrusted_checkpoints": [
+                {"step": saved.step, "name": saved.name} for saved in self.checkpoints if not saved.trusted
+            ],
+            "findings": self._findings(),
+        }
+
+    def _overview(self) -> str:
+        run = self.run
+        if not len(run):
+            return (
+                "there are only overflow messages"
+                if self.judgement.skips
+                else "no training records were found"
+            )
+        if not run.has_loss:
+            return f"no training loss is printed in {count(len(run), 'record')}"
+        first, last = (
+            next((loss for loss in losses if loss and loss - loss == 0), 0)
+            for losses in (run.records.loss, reversed(run.records.loss))
+        )
+        return f"the loss goes from {first:.4g} to {last:.4g} over {count(len(run), 'record')}"
+
+    def _passing_places(self) -> list[int]:
+        """The first few bad steps that the run got past."""
+        told = self.run.of_kind("skipped", "applied")
+        places = [event.place for event in told or self.judgement.skips[:1]]
+        return places[:3] or [self.run.place(index) for index in self.judgement.passing[:1]]
+
+    def _quotes(self, places: list[int]) -> list[dict[str, Any]]:
+        quotes = map(self._sources.quote, sorted(set(places)))
+        return [quote._replace(text=quote.text[:LONGEST_QUOTE])._asdict() for quote in quotes]
+
+    def _findings(self) -> list[dict[str, Any]]:
+        run, judgement = self.run, self.judgement
+        findings = [_finding(trouble.verdict, run, trouble, len(self.runs)) for trouble in judgement.troubles]
+
+        def listed(kind: str, number: int, noun: str, steps: list[int | None]) -> None:
+            if number:
+                known = [step for step in steps if step is not None][:MOST_LISTED]
+                findings.append({"kind": kind, "message": noun.format(count(number, "step")), "steps": known})
+
+        overflows = [skip for skip in judgement.skips if skip.kind == "overflow"]
+        near = [skip.step or run.step(run.index_at(skip.place)) for skip in overflows]
+        skipped, applied = run.of_kind("skipped"), run.of_kind("applied")
+        if not skipped:  # else the counters count these same steps
+            listed(
+                "overflows", sum(skip.steps for skip in overflows), "{} skipped", list(dict.fromkeys(near))
+            )
+        listed("skipped_steps", len(skipped), "{} not finite, and skipped", [event.step for event in skipped])
+        listed("applied_steps", len(applied), "{} not finite, and applied", [event.step for event in applied])
+        told = {run.index_at(event.place) for event in (*judgement.skips, *skipped, *applied)}
+        passing = [run.step(index) for index in judgement.passing if index not in told]
+        listed("passing_nonfinite", len(passing), "{} with a NaN or inf that passed", passing)
+
+        crashes = [event.place for event in run.of_kind("crash") if run.index_at(event.place) == len(run)]
+        if crashes and self.verdict not in BROKEN:
+            quote = self._quotes(crashes[:1])[0]
+            message = (
+                f"the log ends with an error that is not about NaN, on line {quote['line']}: {quote['text']}"
+            )
+            findings.append({"kind": "crash", "message": message})
+        for number, (earlier, judged) in enumerate(zip(self.runs[:-1], self.judgements), 1):
+            if judged.trouble and judged.verdict in BROKEN:
+                findings.append(
+                    {**_finding("earlier_run", earlier, judged.trouble, number), "verdict": judged.verdict}
+                )
+        findings += [{"kind": key, "message": MISLEADING[key]} for key in misleading(run, judgement)]
+        return findings
+
+
+def _finding(kind: str, run: Run, trouble: Trouble, number: int) -> dict[str, Any]:
+    return {"kind": kind, "message": trouble.summary, "run": number, **_onset(run, trouble)}
+
+
+def _onset(run: Run, trouble: Trouble | None) -> dict[str, Any]:
+    """Where the trouble begins. It may be older than the log, unless the log starts with the training."""
+    if trouble is None:
+        return {
+            "first_bad_step": None,
+            "first_bad_epoch": None,
+            "at_or_before": False,
+            "last_good_step": None,
+        }
+    epoch = run.records.epoch[min(trouble.index, len(run) - 1)] if len(run) else -1
+    from_the_start = trouble.step in (0, 1) and epoch <= 1
+    named = any(
+        event.step == trouble.step for event in run.of_kind("skipped", "applied", "first bad", "error")
+    )
+    return {
+        "first_bad_step": trouble.step,
+        "first_bad_epoch": None if not 0 <= epoch < 1e9 else int(epoch) if epoch == int(epoch) else epoch,
+        "at_or_before": trouble.index == 0 and len(run) > 0 and not from_the_start and not named,
+        "last_good_step": run.step(trouble.index - 1),
+    }

@@ -1,0 +1,70 @@
+"""Puts each record on one line: cuts lines that hold several, and joins those that were wrapped."""
+
+from __future__ import annotations
+
+import re
+from typing import Iterable, Iterator, Tuple
+
+from .shapes import MASK, Shape, Shapes
+
+Line = Tuple[int, bytes, Shape]  # its place, text and shape
+
+MAX_WRAPS = 12
+MAX_LINES_IN_BRACES = 80
+NARROWEST_TERMINAL = 40
+_STAMP = re.compile(rb"\d\d[:/]\d\d|\d{4}-\d\d|\d+: ")
+
+
+class Mender:
+    """Mends block after block; a record that may go on in the next block waits in `held`."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self._shapes = shapes
+        self.held: list[Line] = []
+
+    def mend(self, lines: Iterable[Line]) -> Iterator[Line]:
+        for line in self._cut(lines):
+            if self.held:
+                if self._goes_on(line):
+                    self.held.append(line)
+                    if b"}" in line[1] or b"nan iterations" in line[1] and line[1].rstrip().endswith(b"|"):
+                        yield from self.flush()
+                    continue
+                yield from self.flush()
+            if line[2].starts and not line[2].whole:
+                self.held.append(line)
+            else:
+                yield line
+
+    def flush(self) -> list[Line]:
+        """The held lines: as one, if that makes a fuller record than the first is alone."""
+        held, self.held = self.held, []
+        if len(held) > 1:
+            place, text, first = held[0]
+            for before, line in zip(held, held[1:]):
+                text = text.rstrip(b"\n") + _glue(before[1], line[1]) + line[1]
+            joined = self._shapes[text.translate(MASK)]
+            if joined.stream and (not first.stream or len(joined.spans) > len(first.spans)):
+                return [(place, text, joined)]
+        return held
+
+    def _cut(self, lines: Iterable[Line]) -> Iterator[Line]:
+        for line in lines:
+            place, text, shape = line
+            if not shape.cuts:
+                yield line
+                continue
+            pieces = (text[start:end] for start, end in zip((0, *shape.cuts), (*shape.cuts, len(text))))
+            yield from self._cut((place, piece, self._shapes[piece.translate(MASK)]) for piece in pieces)
+
+    def _goes_on(self, line: Line) -> bool:
+        _, text, shape = line
+        if self.held[0][2].in_braces:
+            return b"{" not in text and len(self.held) < MAX_LINES_IN_BRACES
+        return not (shape.starts or shape.event or text.isspace()) and len(self.held) < MAX_WRAPS
+
+
+def _glue(before: bytes, after: bytes) -> bytes:
+    """Nothing where a terminal may have broken a word or a number; else a space."""
+    apart = len(before) < NARROWEST_TERMINAL or before.endswith((b"nan\n", b"inf\n")) or _STAMP.match(after)
+    return b" " if apart else b""

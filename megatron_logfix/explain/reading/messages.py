@@ -1,0 +1,97 @@
+"""The table of messages that tell of an event. To teach the reader a new message, add it here.
+
+Patterns see a line in lower case, with every digit as 0. Keep every repeat bounded, so that time stays linear.
+
+| Kind | What happened |
+|---|---|
+| overflow | A loss scaler skipped a step |
+| skipped, applied | A non-finite step was skipped, or was not |
+| nonfinite | Something was reported as NaN or inf |
+| error, floor, stopped | The run ended on a NaN, at the minimum loss scale, or by `TrainingDiverged` |
+| first bad | `TrainingDiverged` names its first bad step |
+| crash | Any other exception |
+| checkpoint, start | A checkpoint was saved; the program started |
+| tensorboard | TensorBoard was handed a NaN or inf |
+
+The reader adds `file` (the next input begins), `epoch` (a heading) and `eval` (a non-finite evaluation).
+"""
+
+from __future__ import annotations
+
+import re
+
+_NUMBER = r"0{1,30}(?:\.0{0,30})?(?:e[-+]?0{1,3})?"
+_BAD = r"(?:nans?|infs?|infinite|infinity|non-?finite|not finite)\b"
+_THING = r"(?:loss|losses|grad|grads|gradients?|norm)"
+_NONFINITE = (
+    rf"\b(?:{_THING}|result)(?: value)? (?:is|are|was|became|becomes?|went|contains?|has) (?:an? )?{_BAD}"
+    rf"|(?<![:=] )(?<![:=])\b{_BAD}(?: or {_BAD}|/{_BAD})? (?:values? )?(?:in (?:\w{{1,20}} )?)?"
+    rf"(?:{_THING}\b(?! ?(?:norm)? ?[:=] *(?:0|nan|inf))|detected|found|encountered|occur)"
+    rf"|\b(?:found|detected|encountered|got|returned|unexpected result) (?:an? )?{_BAD}"
+    rf"|\b{_THING}\b.{{0,60}}\bis {_BAD}"
+)
+_FATAL = r"\w{0,40}error\b|exception\b|\b(?:stopping|aborting|exiting|terminating)\b"
+
+# (kind, every pattern that the line must match). The first row that matches wins; no kind means "ignore".
+_OWN = r"\[logfix\] iteration (?P<step>0{1,15}): (?!warning)"
+MESSAGES: tuple[tuple[str, ...], ...] = (
+    ("stopped", r"trainingdiverged:"),
+    ("overflow", _OWN, r"update skipped", r"fp00 overflow", r"^(?!.*in a row)"),
+    ("skipped", _OWN, r"update skipped"),
+    ("applied", _OWN, r"update applied"),
+    ("start", r"\[logfix\] patched"),
+    ("", r"\[logfix\]|\.{6} |^\s*(?:raise|assert|if|print\(|#)|namespace\("),
+    ("first bad", r"first bad iteration: (?P<step>0{1,15})"),
+    ("floor", r"loss scale already at minimum|minimum loss scale reached"),
+    ("tensorboard", r"nan or inf found in input tensor"),
+    ("", r"no (?:grad )?overflow|overflow on iteration|\bno (?:nan|inf)"),
+    (
+        "overflow",
+        r"overflow!|gradient overflow|overflow detected|overflow.{0,60}skipping|skip.{0,40}overflow",
+    ),
+    ("eval", _NONFINITE, r"\b(?:val|valid|validation|eval|evaluation)\b"),
+    ("skipped", _NONFINITE, r"\bskip|\bignor"),
+    ("error", _NONFINITE, _FATAL),
+    ("error", r"floatingpointerror|nanlossduringtraining|nanlosserror"),
+    ("nonfinite", _NONFINITE),
+    ("crash", r"\b[a-z.]{1,60}error: "),
+    ("", r"\bwill (?:be )?save|\bfailed\b|\bnot sav|\bdelet|\bremov"),
+    ("checkpoint", r"\bsav(?:ed|ing)\b", r"checkpoint|ckpt|\.pth?\b|global_step0|saving (?:model|state)"),
+    (
+        "start",
+        r"successfully loaded checkpoint|initializing megatron|\[before the start of training step\]"
+        r"|starting (?:training )?from iteration|\* running training \*|training starts at step"
+        r"|resum(?:ed|ing) (?:training |checkpoint )?from",
+    ),
+)
+_MESSAGES = [(kind, [re.compile(pattern) for pattern in patterns]) for kind, *patterns in MESSAGES]
+
+# What an event's line may also say. Of the patterns for one detail, the first that matches wins.
+_STEP = re.compile(r"(?:\biteration|\biter|step|@)[ =:#_]{0,12}(?P<step>0{1,15})(?![0.]0)")
+_DETAILS = {
+    "overflow": (
+        re.compile(rf"\bto:? (?P<scale>{_NUMBER})(?<!hysteresis to 0)"),
+        re.compile(rf"scale:? (?P<scale>{_NUMBER})"),
+    ),
+    "checkpoint": (
+        _STEP,
+        re.compile(r"checkpoint-(?P<step>0{1,15})"),
+        re.compile(r"(?<![^\s'\"])(?P<name>[^\s'\"]{0,300}(?:global_step|checkpoint-)0{1,15})"),
+        re.compile(r"(?<![^\s'\"])(?P<name>[^\s'\"]{1,300}\.(?:pth|pt|ckpt|tar|bin|safetensors))\b"),
+        re.compile(r"\b(?:to|in):? (?P<name>[^\s,]{1,300})"),
+    ),
+    **dict.fromkeys(("skipped", "error", "nonfinite", "stopped"), (_STEP,)),
+}
+
+
+def message(text: str) -> tuple[str, dict[str, slice]] | None:
+    """The kind of event that a line tells of, and where its step, scale and name stand."""
+    for kind, patterns in _MESSAGES:
+        if all(pattern.search(text) for pattern in patterns):
+            spans: dict[str, slice] = {}
+            for pattern in (*patterns, *_DETAILS.get(kind, ())):
+                if pattern.groupindex and (found := pattern.search(text)):
+                    for name in pattern.groupindex:
+                        spans.setdefault(name, slice(*found.span(name)))
+            return kind, spans
+    return None

@@ -1,0 +1,235 @@
+"""The one parser: what a line is, and where its values stand.
+
+It sees lines with every digit turned to 0. A log has few such shapes, so each is parsed once, and
+every other line of that shape costs a dictionary look-up and a few slices.
+
+A shape's traits are what it shows beyond its numbers: `megatron`, `hidden loss` (a whole Megatron line
+without one), `no loss` (a format that has none), `norm n/a` and `bad average` (as in `6.5 (inf)`).
+"""
+
+from __future__ import annotations
+
+import re
+from operator import itemgetter
+from typing import Callable, Dict, Iterator, NamedTuple
+
+from ..records import FIELDS
+from .messages import message
+from .names import EVALUATION, Meaning, meaning
+
+MASK = bytes.maketrans(b"123456789", b"000000000")
+CACHE_BYTES = 16 << 20
+
+_WORTH_PARSING = re.compile(
+    r"loss|nan|inf\b|infinit|finite|step|iter|epoch|norm|scale|overflow|sav|error|train|resum|load|megatron"
+    r"|logfix|cost|nll|xent|l_pix|ppl|batch|[{}]|0/ *0"
+)
+_COLOUR = re.compile(r"(?:\x1b|\^\[|#000)\[[0;?]{0,20}[a-z]|\[[0;]{1,20}m|\\(?:u000b|x0b)")
+_BLANKS = {code: " " for code in (*range(32), *range(127, 256))}
+_VALUE = re.compile(
+    r"(?<![\w.])(?:(?P<whole>0{1,3}(?:,000){1,4}(?![0.])|0{1,18}(?![0.]|e[-+]?0))(?P<total> {0,9}/ {0,12}0[0,]{0,18})?"
+    r"|[-+]?(?:0{1,320}\.?0{0,40}|\.0{1,40})(?:e[-+]?0{1,3})?"
+    r"|[-+]?(?P<bad>nan|inf(?:inity)?)\b(?![ _]iterations)|(?P<none>n/a|none|null)\b)"
+)
+# Matched against the text before a value, reversed: what joins a name to its value, then the name.
+_LABEL = re.compile(
+    r"[\s:=\"'\[(#*]*(?:\(?(?:rosnet|00taolf\.pn)[\s:=\"']*|si )?(?:\)[\w ]*\( ?)?([\w /.@-]*)"
+)
+_CLOCK = re.compile(r"/0|[ -]00:00")
+_BAR = re.compile(r"\| *(0{1,15})/0{1,15} \[[^\]]{0,400}\]?")
+_RANK = re.compile(r"^ *(0{1,5}): |\[(?:rank|default) ?(0{1,5})\]|\brank[ =:]{0,2}(0{1,5})\b")
+_BAD_AVERAGE = re.compile(r"0 +\( *(?:nan|inf)\)")
+_MEGATRON = re.compile(r"iteration[ =:]+0+ */ *0+ *\|")
+_NEXT_MESSAGE = re.compile(
+    r"\}(?=[^{}\"']{0,200}\{| {0,9}\]| {0,9}0{1,3}%\|)|\[(?= {0,9}\{)"
+    r"|\| *0{1,15}/0{1,15} \[[^\]]{0,400}\]|(?<=[0|] )(?=gradient overflow\.)"
+)
+
+
+class Stream(NamedTuple):
+    """Tells apart the kinds of record in one log, such as Megatron's line and DeepSpeed's."""
+
+    loss: str
+    step: str
+    has_epoch: bool
+    evaluation: bool = False
+
+
+MEGATRON = Stream("megatron", "iteration", False)
+SKIP_COUNTER = Stream("", "skipped so far", False)
+
+
+class Shape:
+    """What all lines of one shape have in common."""
+
+    stream: Stream | None = None  # set if the line is a record
+    pick: Callable[[bytes], tuple[bytes, ...]]  # a record's text for each of FIELDS
+    event: str | None = None
+    bar: slice | None = None  # the count of a progress bar
+    cuts: tuple[int, ...] = ()  # where further messages start on this line
+    traits: frozenset[str] = frozenset()
+    starts = False  # whether a record can start here
+    whole = False  # whether nothing on the next line can belong to it
+    in_braces = False  # whether it leaves a `{` open
+    fragment = False  # whether it looks like part of a longer record
+
+    def __init__(self) -> None:
+        self.spans: dict[str, slice] = {}
+
+
+NOISE = Shape()
+
+
+class Shapes(Dict[bytes, Shape]):
+    """The shape of each masked line, parsed on first use and held within a fixed budget."""
+
+    held = 0
+
+    def __missing__(self, masked: bytes) -> Shape:
+        shape = parse(masked)
+        self.held += len(masked) + (100 if shape is NOISE else 2000)
+        if self.held > CACHE_BYTES:
+            self.clear()
+            self.held = 0
+        self[masked] = shape
+        return shape
+
+
+class _Field(NamedTuple):
+    meaning: Meaning
+    start: int  # of its name
+    value: re.Match[str]
+
+
+def parse(masked: bytes) -> Shape:
+    # Latin-1 keeps one character to a byte, so that positions hold for the line itself.
+    text = masked.lower().decode("latin-1")
+    if not _WORTH_PARSING.search(text):
+        return NOISE
+    text = _COLOUR.sub(lambda code: " " * len(code[0]), text).translate(_BLANKS).rstrip()
+    shape = Shape()
+    own = "[logfix]" in text or "trainingdiverged" in text
+    fields = [] if own else list(_fields(text))
+    cuts = {found.end() for found in _NEXT_MESSAGE.finditer(text)} - {0, len(text)}
+    shape.cuts = tuple(sorted(cuts or _repeats(fields))) if not own else _before_own_line(text)
+    if shape.cuts:
+        return shape
+    told = message(text)
+    if not told or told[0] in ("checkpoint", "crash", "start") or _has_step_and_loss(fields, told[0]):
+        _describe_record(shape, text, fields)
+    if told and told[0] and not shape.stream:
+        shape.event, shape.spans = told
+        shape.fragment = False
+    shape.whole = shape.whole or bool(told)
+    return shape
+
+
+def _has_step_and_loss(fields: list[_Field], kind: str) -> bool:
+    """A record stays a record when words on its line only look like a message."""
+    numbers = {field.meaning.field for field in fields}
+    return kind in ("nonfinite", "eval") and numbers >= {"step", "loss"}
+
+
+def _before_own_line(text: str) -> tuple[int, ...]:
+    """Cut off a record, or half of one, that a `[logfix]` line was printed onto."""
+    start = text.find("[logfix]")
+    return (start,) if start > 0 and "loss" in text[:start] else ()
+
+
+def _fields(text: str) -> Iterator[_Field]:
+    end = 0
+    for value in _VALUE.finditer(text):
+        backwards = text[max(end, value.start() - 80) : value.start()][::-1]
+        label = _LABEL.match(backwards)
+        assert label is not None  # every part of the pattern is optional
+        found = meaning(label[1][::-1])
+        end = value.end()
+        if value["total"] and (not found or found.field not in ("step", "epoch")):
+            found = None if _CLOCK.match(text, end) else Meaning("step", "counter", 99)
+        if found is None or (found.field == "step" and not value["whole"]):
+            continue
+        if found.field == "epoch" and (
+            value["bad"] or (found.name.startswith("train") and not _counts(value))
+        ):
+            continue
+        name = label[1].split(" ", 1)[0]
+        yield _Field(found, value.start() - label.start(1) - len(name), value)
+
+
+def _counts(value: re.Match[str]) -> bool:
+    """Whether a step counter follows, as in `Train: 3 [50/100]` and `Train: [3/90][50/100]`."""
+    return value.string[value.end() : value.end() + 6].lstrip("] ").startswith("[")
+
+
+def _repeats(fields: list[_Field]) -> list[int]:
+    """Where the line's first step or epoch is named again, and so the next record starts."""
+    positions = [field for field in fields if field.meaning.field in ("step", "epoch")]
+    named = [field for field in positions if field.meaning.name != "counter"]
+    return [field.start for field in named[1:] if field.meaning == named[0].meaning]
+
+
+def _describe_record(shape: Shape, text: str, fields: list[_Field]) -> None:
+    best: dict[str, _Field] = {}
+    for field in sorted(fields, key=lambda field: field.meaning.order):
+        if not field.value["none"] or (field.meaning.field == "loss" and field.value["none"] == "null"):
+            best.setdefault(field.meaning.field, field)
+    spans = {
+        name: slice(*field.value.span("whole" if field.value["whole"] else 0)) for name, field in best.items()
+    }
+    megatron = "step" in best and ("nans" in best or "skipped" in best or bool(_MEGATRON.search(text)))
+    traits = _traits(text, fields)
+    loss = best.get("loss")
+    if loss and megatron and loss.meaning.order == 3:  # a side term is no stand-in for a vanished `lm loss`
+        del spans["loss"]
+    elif loss and loss.meaning.order > 1:  # with no total, any term that is not finite stands for it
+        bad = [field for field in fields if field.meaning.field == "loss" and field.value["bad"]]
+        spans["loss"] = slice(*bad[0].value.span()) if bad else spans["loss"]
+
+    bar = _BAR.search(text)
+    shape.in_braces = text.rfind("{") > text.rfind("}")
+    shape.starts = "step" in best or "epoch" in best or "{" in text
+    shape.whole = not shape.in_braces and ("nans" in best or "}" in text or bool(bar))
+    shape.fragment = shape.in_braces or (megatron and not shape.whole)
+    shape.fragment |= not shape.starts and bool(best.keys() & {"loss", "norm", "nans"})
+    step = best["step"].meaning.name if "step" in best else ""
+    if megatron:
+        traits.add("megatron")
+        if "loss" not in spans and best.keys() & {"scale", "skipped", "nans"}:
+            traits.add("hidden loss")
+        if "hidden loss" in traits or ("loss" in spans and spans["loss"].stop < len(text)):
+            shape.stream = MEGATRON
+    elif loss:
+        opening = text[: loss.start]
+        marks = [found.end() for found in EVALUATION.finditer(opening)]
+        evaluation = bool(marks) and "train" not in opening[marks[-1] :] + loss.meaning.name
+        shape.stream = Stream(loss.meaning.name, step, "epoch" in best, evaluation)
+    elif step and "skipped so far" in best:
+        shape.stream, shape.whole = SKIP_COUNTER, True
+        spans["skipped"] = spans["skipped so far"]
+    elif step and "norm" in best:
+        shape.stream = Stream("", step, "epoch" in best)
+    elif "eval" in best and best["eval"].value["bad"]:
+        shape.event = "eval"
+    elif bar:
+        shape.bar = slice(*bar.span(1))
+    elif "epoch" in best and not step and not shape.in_braces:
+        shape.event = "epoch"
+        spans = {"step": spans["epoch"]}
+
+    shape.spans = spans if shape.event != "eval" else {}
+    if shape.stream:
+        if not shape.stream.loss:
+            traits.add("no loss")
+        if rank := _RANK.search(text):
+            spans["rank"] = slice(*rank.span(rank.lastindex or 0))
+        shape.traits = frozenset(traits)
+        shape.pick = itemgetter(*(spans.get(name, slice(0)) for name in FIELDS))
+
+
+def _traits(text: str, fields: list[_Field]) -> set[str]:
+    traits = set()
+    if any(field.meaning.field == "norm" and field.value["none"] for field in fields):
+        traits.add("norm n/a")
+    if _BAD_AVERAGE.search(text):
+        traits.add("bad average")
+    return traits

@@ -1,0 +1,166 @@
+"""Files, gzip and standard input as blocks of whole lines, and the way back from a place to its line."""
+
+from __future__ import annotations
+
+import io
+import os
+import select
+import sys
+import time
+import zlib
+from bisect import bisect_right
+from contextlib import ExitStack
+from typing import Any, Iterator, NamedTuple
+
+BLOCK_BYTES = 1 << 18  # small enough for a block and its copies to stay in the processor's cache
+MAX_LINE_BYTES = 16 << 20  # a carriage return ends a line too, so a progress bar never comes near this
+
+
+class Unreadable(Exception):
+    """The input cannot be read; the message names the file and the cause."""
+
+
+class Quote(NamedTuple):
+    file: str
+    line: int
+    text: str
+
+
+class Source:
+    """One input, which may still be growing."""
+
+    def __init__(self, path: str, stack: ExitStack) -> None:
+        self.name = "standard input" if path == "-" else path
+        self.offset = 0  # of the first byte not yet handed out
+        self.cut_short = False
+        self.closed = False  # whether a followed pipe has ended
+        self._rest: list[bytes] = []
+        try:
+            self._raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))  # noqa: SIM115
+        except OSError as error:
+            raise Unreadable(f"cannot read {path}: {error.strerror}") from error
+        self.is_pipe = not self._raw.seekable()
+        self.size = 0 if self.is_pipe else os.fstat(self._raw.fileno()).st_size
+        self._stream = self._raw
+        self.is_gzip = path.lower().endswith(".gz")
+        if self.is_gzip:
+            import gzip
+
+            self._stream = gzip.GzipFile(fileobj=self._raw)
+        self._kept = self._stream
+        if self.is_pipe:  # cannot be read again, so a copy is kept on disk for quoting
+            import tempfile
+
+            self._kept = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        else:
+            self.offset = self._stream.tell()
+
+    def blocks(self, wait: float | None = None) -> Iterator[bytes]:
+        """All the lines, or with `wait`, the whole lines that have come after that many seconds."""
+        waiting = sum(map(len, self._rest))
+        for chunk in iter(self._read, b"") if wait is None else self._chunks_within(wait):
+            end = chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r") + 1
+            if end:
+                block = b"".join([*self._rest, memoryview(chunk)[:end]])
+                self._rest, waiting = [], 0
+                yield block
+                self.offset += len(block)
+            self._rest.append(chunk[end:])
+            waiting += len(chunk) - end
+            if waiting > MAX_LINE_BYTES:
+                raise Unreadable(
+                    f"{self.name} has a line longer than the limit of {MAX_LINE_BYTES >> 20} MiB, "
+                    f"from byte {self.offset}; is it a text log?"
+                )
+        if waiting and (wait is None or self.closed):
+            yield b"".join(self._rest)
+
+    def _chunks_within(self, seconds: float) -> Iterator[bytes]:
+        if not self.is_pipe:
+            time.sleep(seconds)
+            yield from iter(self._read, b"")
+            return
+        deadline = (
+            time.monotonic() + seconds
+        )  # a pipe is drained all the while, so that its writer never waits
+        while not self.closed and (left := deadline - time.monotonic()) > 0:
+            if select.select([self._raw], [], [], left)[0]:
+                chunk = self._read()
+                self.closed = not chunk
+                yield chunk
+
+    def _read(self) -> bytes:
+        try:
+            chunk = self._stream.read1(BLOCK_BYTES)
+        except EOFError:  # a gzip file that is still being written, or whose job was killed
+            self.cut_short = True
+            return b""
+        except (OSError, zlib.error) as error:
+            raise Unreadable(f"cannot read {self.name}: {error}") from error
+        if self.is_pipe:
+            self._kept.write(chunk)
+        return chunk
+
+    def fraction_read(self) -> float | None:
+        return min(1.0, self._raw.tell() / self.size) if self.size else None
+
+    def rewind_if_cut(self) -> bool:
+        """Start over if the file is now shorter than what has been read of it."""
+        cut = not self.is_pipe and os.fstat(self._raw.fileno()).st_size < self._raw.tell()
+        if cut:
+            self.offset, self._rest = self._raw.seek(0), []
+        return cut
+
+    def reread(self, offset: int, size: int) -> bytes:
+        """For quoting, once the reading is over."""
+        self._kept.seek(offset)
+        return self._kept.read(size)
+
+
+class _Block(NamedTuple):
+    source: Source
+    offset: int
+    size: int
+    line: int
+
+
+class Sources:
+    """Numbers the lines of all inputs in one sequence of places, and quotes a line from its place."""
+
+    def __init__(self) -> None:
+        self.places = 0
+        self._starts: list[int] = []
+        self._blocks: list[_Block] = []
+        self._next_line: dict[Source, int] = {}
+
+    def admit(self, source: Source, block: bytes) -> tuple[int, bytes, list[bytes]]:
+        """Return a block's first place, its text with plain line ends, and its lines."""
+        text = _without_nul(block)
+        has_returns = b"\r" in text
+        if has_returns:
+            text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        lines = split_lines(text)
+        first, line = self.places, self._next_line.get(source, 1)
+        self._starts.append(first)
+        self._blocks.append(_Block(source, source.offset, len(block), line))
+        self._next_line[source] = line + (block.count(b"\n") if has_returns else len(lines))
+        self.places += len(lines)
+        return first, text, lines
+
+    def quote(self, place: int) -> Quote:
+        index = bisect_right(self._starts, place) - 1
+        source, offset, size, line = self._blocks[index]
+        lines = _without_nul(source.reread(offset, size)).splitlines(keepends=True)
+        within = place - self._starts[index]
+        line += sum(earlier.endswith(b"\n") for earlier in lines[:within])
+        text = b"".join(lines[within : within + 1])  # nothing, if the file was cut in the meantime
+        return Quote(source.name, line, text.decode("utf-8-sig", "replace").strip())
+
+
+def split_lines(text: bytes) -> list[bytes]:
+    return io.BytesIO(text).readlines()  # several times as fast as bytes.split on long lines
+
+
+def _without_nul(block: bytes) -> bytes:
+    """Drop the NUL bytes that two writers of one file leave behind."""
+    return block.replace(b"\0", b"") if b"\0" in block else block

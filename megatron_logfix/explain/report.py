@@ -1,0 +1,112 @@
+"""Writes a diagnosis as a short answer for a terminal."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from typing import Any
+
+from .wording import HEADLINES, MISLEADING
+
+WIDTH = 100
+MOST_SHOWN = 8
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]")
+
+
+def plain(text: str) -> str:
+    """Text from a log or a file's name, with nothing left in it that a terminal would act on."""
+    words = " ".join(_COLOUR.sub("", text).split())
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in words)
+
+
+def headline(answer: dict[str, Any]) -> str:
+    return f"{HEADLINES[answer['verdict']]} ({answer['verdict']})."
+
+
+def onset(found: dict[str, Any]) -> str:
+    """Where a trouble begins, in words; empty if the log does not say."""
+    step, epoch, last_good = found["first_bad_step"], found["first_bad_epoch"], found["last_good_step"]
+    where = ", ".join(
+        f"{name} {value}" for name, value in (("step", step), ("epoch", epoch)) if value is not None
+    )
+    if found["at_or_before"]:
+        return f"at or before {where or 'the first record'}"
+    if step is None and last_good is not None:
+        return f"after step {last_good}"
+    return where and f"at {where}"
+
+
+def render(answer: dict[str, Any]) -> str:
+    summary = answer["summary"]
+    lines = [headline(answer), *_wrap(f"{summary[0].upper()}{summary[1:]}.")]
+    if where := onset(answer):
+        step, last_good = answer["first_bad_step"], answer["last_good_step"]
+        gap = step is not None and last_good is not None and last_good < step - 1
+        lines += _wrap(
+            f"First bad step: {where}" + (f" (the last good record is step {last_good})." if gap else ".")
+        )
+    if answer["runs"] > 1:
+        lines += _wrap(f"The log holds {answer['runs']} runs; this is about the last.")
+    if answer["evidence"]:
+        lines.append("")
+        lines += [
+            f"  {plain(quote['file'])}:{quote['line']}: {plain(quote['text'])}"
+            for quote in answer["evidence"]
+        ]
+
+    findings = [found for found in answer["findings"] if found["kind"] != answer["verdict"]]
+    also = [_finding(found) for found in findings if found["kind"] not in MISLEADING]
+    if len(also) > MOST_SHOWN:
+        also[MOST_SHOWN:] = [f"{len(also) - MOST_SHOWN} more; --json lists them all"]
+    lines += _section("Also in the log", also)
+    lines += ["", *_wrap(f"What it means: {answer['meaning']}")]
+    lines += _section(
+        "What misleads", [found["message"] for found in findings if found["kind"] in MISLEADING]
+    )
+    lines += _section("Checkpoints", _checkpoints(answer))
+    lines += ["", *_wrap(f"What to do: {answer['advice']}")]
+    return "\n".join(lines)
+
+
+def _finding(found: dict[str, Any]) -> str:
+    if "steps" in found:
+        return found["message"] + (f" (at {_some(found['steps'])})" if found["steps"] else "")
+    if found["kind"] == "earlier_run":
+        return f"run {found['run']} was broken ({found['verdict']}) {onset(found)}: {found['message']}"
+    return f"before that, {onset(found)}: {found['message']}" if "run" in found else found["message"]
+
+
+def _checkpoints(answer: dict[str, Any]) -> list[str]:
+    good, bad = answer["last_good_checkpoint"], answer["untrusted_checkpoints"]
+    if answer["verdict"] in ("healthy", "benign_overflow", "unknown") or not (good or bad):
+        return []
+    lines = [f"Last saved before the trouble: {_checkpoint(good) if good else 'none in this log'}"]
+    return lines + [f"Do not trust: {_some([_checkpoint(saved) for saved in bad])}"] * bool(bad)
+
+
+def _checkpoint(saved: dict[str, Any]) -> str:
+    if saved["step"] is None:
+        return saved["name"] or "an unnamed one"
+    return f"step {saved['step']}" + (f" ({saved['name']})" if saved["name"] else "")
+
+
+def _some(items: list[Any]) -> str:
+    shown = items if len(items) <= MOST_SHOWN else [*items[: MOST_SHOWN - 1], "...", items[-1]]
+    return ", ".join(map(str, shown))
+
+
+def _section(title: str, items: list[str]) -> list[str]:
+    return (
+        ["", f"{title}:", *(line for item in items for line in _wrap(item, "  - ", "    "))] if items else []
+    )
+
+
+def _wrap(text: str, first: str = "", later: str = "") -> list[str]:
+    return textwrap.wrap(
+        plain(text),
+        WIDTH,
+        initial_indent=first,
+        subsequent_indent=later,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

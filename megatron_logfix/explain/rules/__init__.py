@@ -1,0 +1,1 @@
+"""The rules, a file for each way that a run can break. They see records and events, and no format."""

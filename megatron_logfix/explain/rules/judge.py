@@ -1,0 +1,83 @@
+"""Puts the rules in order, and gives one run its verdict."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ..records import Event, Run
+from . import nonfinite, overflow
+from .diverged import diverged
+from .skips import final_chain, skips_of
+from .stalled import stalled
+from .trouble import BROKEN, Trouble, from_record
+
+
+class Judgement(NamedTuple):
+    verdict: str
+    troubles: list[Trouble]  # the one that gave the verdict, then any other that began before it
+    skips: list[Event]
+    passing: list[int]  # records with a non-finite value from which the run came back
+
+    @property
+    def trouble(self) -> Trouble | None:
+        return self.troubles[0] if self.troubles else None
+
+
+def judge(run: Run) -> Judgement:
+    skips = skips_of(run)
+    chain = final_chain(run, skips)
+    error = nonfinite.reported(run, chain)
+    floor = overflow.minimum_scale_error(run, chain)
+    found = [
+        error if error and error.rule == "stopped" else None,
+        nonfinite.lasting_loss(run, chain),
+        floor,
+        overflow.endless_overflow(run, chain),
+        error,
+        overflow.sunken_scale(run, skips),
+        diverged(run),
+        stalled(run),
+        nonfinite.lasting_norm(run, chain),
+        nonfinite.lasting_skips(run, chain),
+    ]
+    troubles = [trouble for trouble in found if trouble]
+    broken = [trouble for trouble in troubles if trouble.verdict in BROKEN]
+    passing = _nonfinite_records(run, (broken or troubles)[0].index if troubles else len(run))
+    if broken:
+        fatal = [place for ending in (error, floor) if ending for place in ending.evidence[-1:]]
+        first = broken[0]._replace(
+            certain=any(trouble.certain for trouble in broken), evidence=broken[0].evidence + fatal
+        )
+        earlier = [
+            trouble for trouble in broken if trouble.index < first.index and trouble.rule == "diverged"
+        ]
+        return Judgement(first.verdict, [first, *earlier], skips, passing)
+    doubt = troubles[0] if troubles else _too_little(run, skips)
+    if doubt or not (len(run) or skips):
+        return Judgement("unknown", [doubt] if doubt else [], skips, passing)
+    survived = skips or passing or run.of_kind("applied", "nonfinite") or "bad average" in run.traits
+    return Judgement("benign_overflow" if survived else "healthy", [], skips, passing)
+
+
+def _too_little(run: Run, skips: list[Event]) -> Trouble | None:
+    """Silence proves nothing: it takes two losses, a norm that moves, or a scaler at work to call a run fine."""
+    if skips or not len(run):
+        return None
+    if not run.has_loss and len(set(run.records.norm[-10:])) < 2:
+        return from_record(run, len(run) - 1, "unknown", "no loss", "the lines show no loss and no grad norm")
+    if len(run) == 1 and not run.inherited:
+        return from_record(run, 0, "unknown", "too early", "the run has only one record")
+    return None
+
+
+def _nonfinite_records(run: Run, end: int) -> list[int]:
+    records = run.records
+    total = sum(records.norm) + (sum(records.loss) if run.has_loss else 0)
+    if math.isfinite(total) and max(records.nans, default=0) <= 0:
+        return []
+    return [
+        index
+        for index in range(end)
+        if nonfinite.bad_loss(run, index) or nonfinite.bad_norm(run, index) or records.nans[index] > 0
+    ]

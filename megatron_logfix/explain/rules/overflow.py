@@ -1,0 +1,117 @@
+"""Rules for the loss scale: overflows that do not stop, and a scale that has sunk too far."""
+
+from __future__ import annotations
+
+import math
+
+from ..records import Event, Run
+from .skips import Chain
+from .trouble import Trouble, count, from_event, jitter, median
+
+HARMLESS_IN_A_ROW = 3
+FATAL_IN_A_ROW = 7
+LONGEST_SEARCH = 32  # enough halvings to come down from 2^32, the highest usual start, to 1
+USELESS_SCALE = 1e-4  # fairseq gives up here; below it, most fp16 gradients round to zero
+CERTAIN_AT_FLOOR = 10
+
+
+def minimum_scale_error(run: Run, chain: Chain | None) -> Trouble | None:
+    """The framework stopped because it could lower the scale no further."""
+    errors = [event for event in run.of_kind("floor") if run.index_at(event.place) >= len(run) - 1]
+    if not errors:
+        return None
+    summary = "overflows took the loss scale to its minimum, and the run stopped"
+    trouble = _from_skip(run, chain.skips[0] if chain else errors[0], "scale_collapse", "collapse", summary)
+    return trouble._replace(evidence=[*trouble.evidence, errors[0].place], certain=True)
+
+
+def endless_overflow(run: Run, chain: Chain | None) -> Trouble | None:
+    """The log ends in overflows: a collapse if there are many, else too early to tell."""
+    if chain is None or all(skip.kind == "skipped" for skip in chain.skips):
+        return None
+    scale = "" if chain.scale is None else f", and the loss scale is down to {chain.scale:g}"
+    summary = f"the log ends with {count(chain.length, 'overflow')} in a row{scale}"
+    searching = chain.from_start and chain.length <= LONGEST_SEARCH and not chain.at_floor
+    if searching and not _search_ended(run, chain):
+        verdict, rule = "unknown", "search"
+    elif searching or chain.length <= HARMLESS_IN_A_ROW:
+        return None
+    elif chain.length >= FATAL_IN_A_ROW:
+        verdict, rule = "scale_collapse", "collapse"
+    else:
+        verdict, rule = "unknown", "too early"
+    trouble = _from_skip(run, chain.skips[0], verdict, rule, summary)
+    # Ranks print one overflow many times, so lines alone do not prove that the scale is stuck.
+    counted = bool(len(run)) and run.steps_between(trouble.index, len(run) - 1) >= CERTAIN_AT_FLOOR - 1
+    stuck = chain.at_floor >= CERTAIN_AT_FLOOR and (
+        counted or chain.at_floor >= 2 * _echoes(chain) * CERTAIN_AT_FLOOR
+    )
+    return trouble._replace(
+        evidence=[*trouble.evidence, chain.skips[-1].place],
+        certain=verdict != "unknown"
+        and (stuck or (chain.scale is not None and 0 < chain.scale < USELESS_SCALE)),
+    )
+
+
+def _echoes(chain: Chain) -> float:
+    """Half the number of lines that one overflow gets, going by those above the minimum scale."""
+    above = [skip.scale for skip in chain.skips if skip.scale is not None and skip.scale > 1]
+    return len(above) / len(set(above)) / 2 if above else 0.5
+
+
+def _search_ended(run: Run, chain: Chain) -> bool:
+    """Whether a good step shows: a record of more steps than were skipped, or a scale that repeats."""
+    if len(run):
+        last = len(run) - 1
+        steps = run.steps_between(0, last) + run.interval
+        usable = not run.has_loss or math.isfinite(run.records.loss[last])
+        return (
+            usable
+            and steps > sum(skip.steps for skip in chain.skips)
+            and chain.skips[-1].place <= run.place(last)
+        )
+    scales = [skip.scale for skip in chain.skips]
+    return any(scales.count(scale) > scales.count(scales[0]) for scale in set(scales))
+
+
+def sunken_scale(run: Run, skips: list[Event]) -> Trouble | None:
+    """A scale below 1 is a collapse if it is useless, or if the loss has got worse as it sank."""
+    scales = [skip for skip in skips if skip.scale is not None]
+    if not scales:
+        return None
+    printed = len(run) and run.records.scale[-1] >= 0 and run.place(-1) > scales[-1].place
+    final = run.records.scale[-1] if printed else scales[-1].scale or 0.0
+    if final >= 1:
+        return None
+    first = len(scales)
+    while first and (scales[first - 1].scale or 0.0) < 1:
+        first -= 1
+    onset = scales[min(first, len(scales) - 1)]
+    summary = f"the loss scale has sunk to {final:g}"
+    if final < USELESS_SCALE:
+        verdict = "scale_collapse"
+    elif not run.has_loss:
+        verdict = "scale_collapse" if final < 0.01 else "unknown"
+    elif final <= 1 / 8 and _got_worse(run):
+        verdict, summary = "scale_collapse", f"{summary}, and the loss has got worse with it"
+    else:
+        return None
+    trouble = _from_skip(run, onset, verdict, "collapse" if verdict != "unknown" else "too early", summary)
+    return trouble._replace(evidence=[*trouble.evidence, scales[-1].place], weights_intact=False)
+
+
+def _got_worse(run: Run) -> bool:
+    losses = [loss for loss in run.records.loss[:: len(run) // 3000 + 1] if math.isfinite(loss)]
+    if not losses:
+        return False
+    width = max(1, len(losses) // 12)
+    best = min(median(losses[start : start + width]) for start in range(0, len(losses), width))
+    return median(losses[-width:]) - best > max(0.05 * abs(best), 5 * jitter(losses) / math.sqrt(width))
+
+
+def _from_skip(run: Run, skip: Event, verdict: str, rule: str, summary: str) -> Trouble:
+    """A skip that names no step takes that of the next record, or else of the last."""
+    trouble = from_event(run, skip, verdict, rule, summary)
+    if skip.step is None:
+        return trouble._replace(step=run.step(min(trouble.index, len(run) - 1)))
+    return trouble._replace(step=skip.step - skip.steps + 1)

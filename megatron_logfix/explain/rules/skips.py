@@ -1,0 +1,88 @@
+"""Which steps a run skipped, from whatever the log offers, and the unbroken chain of them at its end."""
+
+from __future__ import annotations
+
+import math
+import operator
+from itertools import compress, islice
+from typing import NamedTuple
+
+from ..records import Event, Run
+
+
+class Chain(NamedTuple):
+    """Skipped steps with no sign of a good one between them, up to the end of the log."""
+
+    skips: list[Event]
+    length: int
+    scale: float | None  # where it leaves the loss scale
+    at_floor: int  # how many of them came at a scale of 1 or less
+    from_start: bool
+
+
+def skips_of(run: Run) -> list[Event]:
+    """The fuller of two accounts: the messages, or else the counters and the falls of the scale."""
+    told = run.of_kind("overflow", "skipped")
+    shown = _shown_by_records(run)
+    return told if told and _total(told) >= _total(shown) else shown
+
+
+def _total(skips: list[Event]) -> int:
+    return sum(skip.steps for skip in skips)
+
+
+def _shown_by_records(run: Run) -> list[Event]:
+    scale, skipped = run.records.scale, run.records.skipped
+    steps: dict[int, int] = {}
+    if scale.tobytes() != scale[:1].tobytes() * len(scale):
+        for index in compress(range(1, len(run)), map(operator.gt, scale, islice(scale, 1, None))):
+            if scale[index] > 0 and scale[index - 1] < math.inf:
+                steps[index] = round(math.log2(scale[index - 1]) - math.log2(scale[index]))
+    if "megatron" in run.traits and any(skipped.tobytes().strip(b"\0")):
+        counted = compress(range(len(run)), skipped)
+        steps.update({index: int(skipped[index]) for index in counted if 0 < skipped[index] < math.inf})
+    return [
+        Event(
+            run.place(index),
+            "overflow",
+            run.step(index),
+            scale[index] if scale[index] >= 0 else None,
+            None,
+            n,
+        )
+        for index, n in sorted(steps.items())
+        if n
+    ]
+
+
+def final_chain(run: Run, skips: list[Event]) -> Chain | None:
+    """Walk back from the last skip until the scale was lower, or more steps passed than were skipped."""
+    chain: list[Event] = []
+    lines = length = at_floor = 0
+    for skip in reversed(skips):
+        later = chain[-1] if chain else None
+        if run.steps_between(run.index_at(skip.place), len(run) - 1) > lines:
+            break
+        if later and skip.scale is not None and later.scale is not None and skip.scale < later.scale:
+            break
+        if later and skip.kind == "skipped" and skip.step and later.step and later.step - skip.step > 1:
+            break
+        lines += skip.steps
+        floored = skip.scale is not None and skip.scale <= 1
+        # The same scale again is another rank's line, or a new overflow after good steps.
+        echo = later is not None and skip.scale is not None and skip.scale == later.scale
+        if not echo or floored or (later and later.step != skip.step):
+            length += skip.steps
+            at_floor += skip.steps * floored
+        chain.append(skip)
+    if not chain or _good_steps_follow(run, chain[0]):
+        return None
+    chain.reverse()
+    scale = next((skip.scale for skip in reversed(chain) if skip.scale is not None), None)
+    from_start = run.index_at(chain[0].place) == 0 and (chain[0].scale or 0) >= (skips[0].scale or 0)
+    return Chain(chain, length, scale, at_floor, from_start)
+
+
+def _good_steps_follow(run: Run, skip: Event) -> bool:
+    last = run.step(len(run) - 1)
+    return skip.step is not None and last is not None and last > skip.step

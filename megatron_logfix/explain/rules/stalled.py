@@ -1,0 +1,81 @@
+"""Rules for a run that has stopped learning. `stall` has the rule; this allows for a log's rounding."""
+
+from __future__ import annotations
+
+import math
+
+from ...stall import STALL_STEPS, StallWatch
+from ..records import Run
+from .nonfinite import bad_loss, bad_norm
+from .trouble import Trouble, count, falls, final_streak, from_record, median
+
+CONVERGED = 0.01  # a loss that was already below this may well round to 0
+IDLE_LR = 1e-7  # at a learning rate below this, a printed loss need not move
+
+
+def stalled(run: Run) -> Trouble | None:
+    watch = StallWatch()
+    for index in range(max(0, len(run) - 2 * STALL_STEPS), len(run)):
+        norm = run.records.norm[index]  # one that is absent or not finite does not move either
+        watch.observe(run.records.loss[index] if run.has_loss else None, -1 if bad_norm(run, index) else norm)
+    frozen = _frozen_loss(run) if watch.loss_frozen else None
+    return frozen or (_zero_norm(run) if watch.norm_at_zero else None) or _sudden_zero(run)
+
+
+def _frozen_loss(run: Run) -> Trouble | None:
+    losses, norms = run.records.loss, run.records.norm
+    value = next(loss for loss in reversed(losses) if math.isfinite(loss))
+    first = final_streak(len(run), lambda index: losses[index] == value or not math.isfinite(losses[index]))
+    length = len(run) - first
+    before = [loss for loss in losses[max(0, first - 5) : first] if math.isfinite(loss)]
+    norm_moves = len({norm for norm in norms[-5:] if math.isfinite(norm)}) > 1
+    summary = f"the loss is exactly {value:.7g} to the end of the log ({count(length, 'record')})"
+
+    if value == 0:
+        if before and abs(median(before)) < CONVERGED:
+            return None
+        if norm_moves and not before:  # some objectives, such as GRPO's, have a value of 0 and a gradient
+            return from_record(run, first, "unknown", "zero objective", f"{summary}, but the grad norm moves")
+    elif norm_moves and 0 <= run.records.lr[-1] < IDLE_LR:
+        return None
+    elif (norm_moves or norms[-1] < 0) and _rounding_hides_change(value, before):
+        start = median([loss for loss in losses[:5] if math.isfinite(loss)] or [value])
+        if length < max(STALL_STEPS, len(run) / 2) or abs(value) < abs(start) / 2:
+            return None
+    first = final_streak(first, lambda index: bad_loss(run, index) or bad_norm(run, index))
+    return from_record(run, first, "stalled", "zero loss" if value == 0 else "frozen", summary)
+
+
+def _rounding_hides_change(value: float, before: list[float]) -> bool:
+    """Whether the loss was already moving by no more than its last printed digit, or has few digits."""
+    decimals = max(len(f"{loss:.10f}".rstrip("0").partition(".")[2]) for loss in (value, *before))
+    if not before:
+        return abs(value) * 10**decimals < 1000
+    return median([abs(loss - value) for loss in before]) <= 5 * 10**-decimals
+
+
+def _zero_norm(run: Run) -> Trouble | None:
+    """A small norm prints as 0.000 too, so it counts only if it fell there, and the loss does not fall."""
+    norms, losses = run.records.norm, run.records.loss
+    first = final_streak(len(run), lambda index: norms[index] == 0 or bad_norm(run, index))
+    if run.has_loss and (falls(losses[first:]) or abs(losses[-1]) < CONVERGED):
+        return None
+    summary = f"the grad norm is 0 to the end of the log ({count(len(run) - first, 'record')})"
+    if first == 0 and not bad_norm(run, 0):
+        return from_record(run, 0, "unknown", "zero norm", f"{summary}, and the loss does not fall")
+    if first and 0 < median(norms[max(0, first - 5) : first]) < 0.003:
+        return None
+    return from_record(run, first, "stalled", "frozen", summary)
+
+
+def _sudden_zero(run: Run) -> Trouble | None:
+    """A short log that ends with the loss dropping to exactly 0, which it never was before."""
+    losses = run.records.loss
+    first = final_streak(len(run), lambda index: losses[index] == 0) if run.has_loss else len(run)
+    length = len(run) - first
+    if length < 2 or 0 in losses[:first] or (first and abs(median(losses[:first][-5:])) < CONVERGED):
+        return None
+    summary = f"the loss is exactly 0 to the end of the log ({count(length, 'record')})"
+    if not first and len(set(run.records.norm)) > 1:
+        return from_record(run, first, "unknown", "zero objective", f"{summary}, but the grad norm moves")
+    return from_record(run, first, "stalled", "zero loss", summary)

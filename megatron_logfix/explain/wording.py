@@ -1,0 +1,123 @@
+"""The sentences of an answer that do not depend on the log: headlines, advice and what misleads."""
+
+HEADLINES = {
+    "healthy": "This run looks fine",
+    "benign_overflow": "This run looks fine; it got past some bad steps",
+    "nonfinite": "This run is broken by a NaN or inf",
+    "scale_collapse": "This run is broken: its loss scale has collapsed",
+    "stalled": "This run is broken: it has stopped learning",
+    "diverged": "This run is broken: its loss has diverged",
+    "unknown": "The log cannot tell whether this run is fine",
+}
+
+_GO_BACK = "Stop the run and resume from a checkpoint saved before the first bad step."
+_GUARD = (
+    "`import megatron_logfix.auto` (or `Guard`, in a plain loop) skips such a step and says where it arose."
+)
+
+# By rule: what it means, and what to do next.
+ADVICE = {
+    "healthy": (
+        "The values stay finite, and the loss is neither frozen nor ends far above its best. "
+        "That does not say whether the model learns well.",
+        "Nothing.",
+    ),
+    "benign_overflow": (
+        "Good steps followed the bad ones. In fp16 this is routine: the scaler tries a high loss scale, "
+        "skips a step that overflows, and lowers the scale.",
+        "Nothing, unless the bad steps become more frequent.",
+    ),
+    "no records": (
+        "No line has a training step with a loss, a grad norm or a count of skipped steps.",
+        "Check that this is the right file. Megatron prints its steps on the last rank, and only after "
+        "`--log-interval` steps.",
+    ),
+    "nonfinite": (
+        "Once a NaN or inf reaches the weights, every later step is NaN too. Such a run does not recover.",
+        f"{_GO_BACK} If it breaks at the same step again, look at that batch (an empty loss mask gives 0/0) "
+        f"and at the learning rate. {_GUARD}",
+    ),
+    "skipping": (
+        "Every step gives a NaN or inf and is skipped, so nothing is being learned.",
+        "Look at the data from the first bad step on. If the data is sound, the weights make the forward "
+        "pass overflow: resume from an earlier checkpoint with a lower learning rate, or in bf16.",
+    ),
+    "error": (
+        "The program's own check found a NaN or inf.",
+        "Resume from the last checkpoint. If it stops at the same step again, look at that batch and at the "
+        f"learning rate; if not, suspect the hardware. {_GUARD}",
+    ),
+    "stopped": (
+        "The bad updates were skipped, so they did not reach the weights, but the fault did not pass.",
+        "The `[logfix]` lines and the `TrainingDiverged` message say where it arose. Fix that, then resume.",
+    ),
+    "collapse": (
+        "A lower scale did not cure the overflows, so the gradients themselves are huge or NaN. "
+        "A step that overflows is skipped, and at a tiny scale most gradients round to 0.",
+        f"{_GO_BACK} Use bf16 if you can; else lower the learning rate, or run the part that overflows in "
+        "fp32. A lower minimum scale does not help.",
+    ),
+    "frozen": (
+        "The updates are not being applied, or the model gives the same output for every input.",
+        f"{_GO_BACK} Check that the learning rate is not 0 and that the weights get gradients; "
+        "after a spike, lower the learning rate.",
+    ),
+    "zero loss": (
+        "Hugging Face's Trainer, among others, prints a NaN loss as 0.0. A loss is also exactly 0 when "
+        "every label is masked or there is only one class.",
+        f"{_GO_BACK} Check the labels, and set `logging_nan_inf_filter=False` to see the real loss. "
+        "A model trained in bf16 often overflows in fp16.",
+    ),
+    "diverged": (
+        "The loss has stayed far above its best level and is not coming back.",
+        f"{_GO_BACK} Lower the learning rate, warm up for longer, or skip the batches around that step. "
+        "If you changed the data or the objective there, the rise may be expected.",
+    ),
+    "spike": (
+        "Runs often recover from a rise like this, and sometimes do not.",
+        "Keep the checkpoints from before it, let the run go on, and ask again.",
+    ),
+    "search": (
+        "An fp16 run starts with a high loss scale and halves it until the gradients fit, which can take "
+        "about 20 steps. The log ends before a good step shows.",
+        "Let the run go on, and ask again.",
+    ),
+    "too early": (
+        "The log ends before it shows what comes of this.",
+        "Let the run go on, or give more of the log, and ask again.",
+    ),
+    "no loss": (
+        "Without a loss, a dead run can print the same lines as a sound one.",
+        "Give the log of the rank that prints the loss (the last pipeline stage), or print the loss.",
+    ),
+    "zero objective": (
+        "That is normal for some reinforcement-learning objectives. Elsewhere it is a NaN printed as 0.0.",
+        "Check that another measure, such as the reward, is improving.",
+    ),
+    "zero norm": (
+        "A small norm prints as 0.000, so the gradients may be fine, or there may be none.",
+        "Print the norm with more digits, as `import megatron_logfix.auto` does.",
+    ),
+}
+
+MISLEADING = {
+    "missing_loss": "A line has no `lm loss` when that loss was NaN or its steps were skipped: Megatron prints "
+    "a loss only if it is above 0.",
+    "zero_counters": "The skipped and nan counters at 0 prove nothing: Megatron counts a NaN only on a step "
+    "that it knows was skipped.",
+    "scale_one": "`loss scale: 1.0` is normal in bf16 and fp32, but it means that no scaler is checking the "
+    "gradients for NaN.",
+    "norm_na": "A grad norm of `N/A` was never measured, most often because clipping is off. It is not a NaN.",
+    "bad_average": "An `inf` or `nan` in brackets is the running average, which one overflow spoils for the "
+    "rest of the epoch. The number before it is the current value.",
+    "averaged_norm": "A grad norm that is `inf` or `nan` while the loss goes on as before is an fp16 overflow, "
+    "or an average that includes one.",
+    "sentinel_norm": "A grad norm fixed at 1.414 or 1.732 is no measurement: DeepSpeed marks each non-finite "
+    "group with -1, and reports the root of their number.",
+    "zero_loss": "A loss of 0.0 here stands for a NaN or a skipped step, not for a perfect fit.",
+    "zero_norm": "`grad norm: 0.000` while the loss moves is a small norm, rounded.",
+    "idle_lr": "The learning rate is still near 0, so the loss is not expected to move yet.",
+    "bad_evaluation": "An evaluation gave NaN or inf. By itself that points at the evaluation data, not at training.",
+    "tensorboard": "`NaN or Inf found in input tensor` comes from TensorBoard's writer, for any such number "
+    "that it is given, such as the norm of an overflowed step.",
+}
