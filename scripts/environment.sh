@@ -27,7 +27,7 @@ open_environment() {
     "$user_python" -m venv --clear "$venv"
     if "$user_python" -c 'import importlib.metadata as m; m.version("torch")' 2>/dev/null; then
         # --system-site-packages would miss the packages of a Python that is itself a virtual environment.
-        "$user_python" -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
+        PYTHONPATH='' "$user_python" -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
             >"$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/user-packages.pth"
     else
         "$python" -m pip install --quiet torch==2.13.0 numpy

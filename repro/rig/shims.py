@@ -55,6 +55,8 @@ def before_import(job: Job) -> None:
     elif name == "epfllm":
         unused = ("pad_input", "unpad_input", "unpad_input_for_concatenated_sequences")
         stub_module("flash_attn.bert_padding", **dict.fromkeys(unused))
+        storage = import_module("torch").TypedStorage
+        storage._untyped = storage.untyped  # its name in the torch of that time
     elif name == "neox":
         import_module("packaging.version")
         stub_module("pkg_resources", packaging=import_module("packaging"))
