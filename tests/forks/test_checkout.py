@@ -1,0 +1,194 @@
+"""The wide set of checks, on the fork whose checkout MEGATRON_PATH names."""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+
+from repro.rig import deepspeed_config, detect
+from tests.forks import checks
+from tests.forks.checks import BAD, UNCHECKED, logged
+
+CHECKOUT = os.environ.get("MEGATRON_PATH")
+if not CHECKOUT:
+    pytest.skip("MEGATRON_PATH does not name a fork's checkout", allow_module_level=True)
+FORK = detect(CHECKOUT)
+
+
+@dataclass(frozen=True)
+class SetUp:
+    precision: str = "bf16"
+    zero: "int | None" = None  # None for the fork's native optimizer
+    pipeline_engine: bool = True
+    clipping: bool = True
+    layout: str = ""  # a key of LAYOUTS, for two ranks
+
+    def __str__(self):
+        engine = "native" if self.zero is None else f"zero{self.zero}" + "-pipe" * self.pipeline_engine
+        return "-".join(
+            filter(None, [engine, self.precision, "" if self.clipping else "noclip", self.layout])
+        )
+
+
+LAYOUTS = {
+    "": "",
+    "data": "",
+    "tensor": "--tensor-model-parallel-size 2",
+    "pipeline": "--pipeline-model-parallel-size 2",
+    "sharded": "--use-distributed-optimizer",
+}
+
+NATIVE = [
+    *(SetUp(precision, clipping=on) for precision in ("bf16", "fp16", "fp32") for on in (True, False)),
+    *(SetUp(layout=layout) for layout in LAYOUTS if layout),
+    *(SetUp(layout=layout, clipping=False) for layout in ("tensor", "pipeline", "sharded")),
+]
+ENGINES = [
+    *(SetUp(precision, zero) for precision in ("bf16", "fp16") for zero in (0, 1)),
+    *(SetUp(precision, zero, pipeline_engine=False) for precision in ("bf16", "fp16") for zero in (0, 1, 2)),
+    SetUp("fp32", 0, clipping=False),
+    SetUp("bf16", 2, pipeline_engine=False, layout="data"),
+    *(SetUp("bf16", 1, layout=layout) for layout in ("data", "tensor", "pipeline")),
+]
+
+
+def exists(set_up):
+    """Whether this fork offers the set-up at all."""
+    if set_up.zero is None:
+        return FORK.name != "neox" and (FORK.name, set_up.layout) != ("bigscience", "sharded")
+    return FORK.deepspeed and (set_up.pipeline_engine or FORK.name != "bigscience")
+
+
+SET_UPS = list(filter(exists, NATIVE + ENGINES))
+PLAIN = [set_up for set_up in (SetUp(), SetUp("bf16", 1)) if exists(set_up)]
+TWO_RANKS = [set_up for set_up in SET_UPS if set_up.layout and set_up.clipping]
+
+# Healthy stock runs that die: the fork, the error, and the reason. Any other death fails the test.
+BROKEN = [
+    ("argonne", "NameError", "its native optimizer uses a name that it never imports"),
+    ("deepspeedai", "IndexError", "native pipeline parallelism fails on the first stage"),
+    ("epfllm", "A view was created in no_grad mode", "pipeline parallelism fails on gloo"),
+    (
+        "bigscience",
+        "no attribute 'cur_scale'",
+        "it reads `cur_scale`, which this DeepSpeed's fp16 wrapper lacks",
+    ),
+    ("neox", "no attribute 'cur_scale'", "it reads `cur_scale`, which this DeepSpeed's fp16 wrapper lacks"),
+]
+
+# One masked sample is harmless on NVIDIA's loop, which divides by the whole step's count of tokens.
+NAN_LOSS = "forward" if FORK.core else "mask"
+
+
+@pytest.fixture
+def fork(train):
+    """Gives `train` for a set-up, or skips the test if that set-up is broken without the patch."""
+
+    def fork(set_up):
+        args = [LAYOUTS[set_up.layout], UNCHECKED * FORK.core, "" if set_up.clipping else "--clip-grad 0"]
+        config = None
+        if set_up.zero is None:
+            args.append(
+                {"bf16": "--bf16", "fp16": "--fp16 --initial-loss-scale 256", "fp32": ""}[set_up.precision]
+            )
+        else:
+            config = deepspeed_config(set_up.precision, set_up.zero)
+            if not set_up.pipeline_engine:
+                args.append(
+                    "--pipeline-model-parallel-size 0" if FORK.name == "neox" else "--no-pipeline-parallel"
+                )
+        runs = checks.set_up(
+            train, CHECKOUT, " ".join(args), deepspeed=config, ranks=2 if set_up.layout else 1
+        )
+        stock = runs(patched=False, fault="none", may_fail=True)
+        for name, error, reason in BROKEN:
+            if name == FORK.name and any(error in (rank.error or "") for rank in stock.ranks):
+                pytest.skip(f"broken without the patch: {reason}")
+        assert stock.ok, stock.tail()
+        return runs
+
+    return fork
+
+
+def recomputing_with_dropout(train):
+    flags = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+    flags = "--checkpoint-activations" if FORK.name in ("bigscience", "neox") else flags
+    return lambda more="", **settings: train(f"--hidden-dropout 0.1 {flags} {more}", **settings)
+
+
+@pytest.mark.parametrize("set_up", SET_UPS, ids=str)
+def test_a_healthy_run_is_bit_identical(fork, set_up):
+    checks.healthy_run_is_unchanged(fork(set_up))
+
+
+@pytest.mark.parametrize("set_up", SET_UPS, ids=str)
+def test_the_norm_is_true(fork, set_up):
+    """The first step has the same weights and data in all set-ups that split the model alike."""
+    layout = set_up.layout if set_up.layout in ("tensor", "pipeline") else ""
+    plain = fork(SetUp(zero=None if set_up.zero is None else 1, layout=layout))
+    # GPT-NeoX reports no norm by itself, so there the set-ups can only be held against each other.
+    expected = logged(plain(patched=FORK.name == "neox", fault="none"), 1, "grad norm")
+    result = fork(set_up)(patched=True, fault="none")
+    assert logged(result, 1, "grad norm") == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize("set_up", SET_UPS, ids=str)
+def test_a_nan_loss_is_skipped(fork, set_up):
+    checks.bad_step_is_skipped(fork(set_up), NAN_LOSS, fault_rank=1 if set_up.layout else 0)
+
+
+@pytest.mark.parametrize("fault", ["grad-nan", "grad-inf", "grad-huge"])
+@pytest.mark.parametrize(
+    "set_up", [*PLAIN, *(s for s in SET_UPS if s.precision == "fp32" and not s.clipping)], ids=str
+)
+def test_a_bad_gradient_is_skipped(fork, set_up, fault):
+    checks.bad_step_is_skipped(fork(set_up), fault)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("set_up", TWO_RANKS, ids=str)
+def test_a_bad_gradient_on_one_rank_is_skipped_on_both(fork, set_up, rank):
+    """It is in a layer norm, which under tensor parallelism only rank 0 counts in the fork's norm."""
+    checks.bad_step_is_skipped(fork(set_up), "grad-nan", fault_rank=rank)
+
+
+@pytest.mark.parametrize("set_up", [s for s in SET_UPS if s.precision == "fp16" and s.clipping], ids=str)
+def test_an_fp16_overflow_is_routine(fork, set_up):
+    result = fork(set_up)(patched=True, fault="grad-inf")
+    assert checks.state(result, BAD) == checks.state(result, BAD - 1)
+    assert checks.counters(result, BAD) == (1, 0)
+    assert logged(result, BAD, "lm loss") == pytest.approx(checks.loss(result, BAD), rel=1e-5)
+    (note,) = checks.step_notes(result)
+    assert "fp16 overflow" in note
+
+
+@pytest.mark.parametrize("set_up", PLAIN, ids=str)
+def test_the_origin_is_found_and_the_search_leaves_no_trace(fork, set_up):
+    train = recomputing_with_dropout(fork(set_up))
+    located = checks.bad_step_is_skipped(train, NAN_LOSS)
+    (note,) = checks.step_notes(located)
+    assert "(rank 0, micro-batch 0, samples 12-12)" in note
+    assert ("it arose in the loss function" if NAN_LOSS == "mask" else "input_layernorm") in note
+    unlocated = train(patched=True, fault=NAN_LOSS, env={"MEGATRON_LOGFIX_LOCATE": "0"})
+    assert checks.history(located, located.steps) == checks.history(unlocated, located.steps)
+
+
+@pytest.mark.parametrize("set_up", PLAIN, ids=str)
+def test_a_window_of_several_steps(fork, set_up):
+    checks.window_is_true(fork(set_up), NAN_LOSS)
+
+
+@pytest.mark.parametrize("set_up", PLAIN + TWO_RANKS, ids=str)
+def test_a_lasting_fault_stops_every_rank(fork, set_up):
+    checks.lasting_fault_stops_every_rank(fork(set_up), "grad-nan", fault_rank=0)
+
+
+@pytest.mark.parametrize("set_up", PLAIN, ids=str)
+def test_resuming_after_a_skip_equals_not_stopping(fork, set_up):
+    checks.resuming_after_a_skip_equals_not_stopping(recomputing_with_dropout(fork(set_up)), NAN_LOSS)
+
+
+@pytest.mark.parametrize("set_up", [s for s in SET_UPS if s.precision == "fp32" and not s.clipping], ids=str)
+def test_a_run_resumed_from_nan_weights_is_stopped(fork, set_up):
+    """In fp32 without clipping, every fork applies a NaN."""
+    checks.dead_checkpoint_is_blamed(fork(set_up), NAN_LOSS)

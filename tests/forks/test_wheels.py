@@ -1,0 +1,52 @@
+"""NVIDIA's real training loop, from each unpacked megatron-core wheel in MEGATRON_CORE_PATHS."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.forks import checks
+from tests.forks.checks import BAD, UNCHECKED
+
+WHEELS = sorted(set(filter(None, os.environ.get("MEGATRON_CORE_PATHS", "").split(os.pathsep))))
+pytestmark = pytest.mark.skipif(not WHEELS, reason="MEGATRON_CORE_PATHS is not set; scripts/test.sh sets it")
+
+
+@pytest.fixture(params=WHEELS or [""], ids=lambda path: Path(path).name)
+def wheel(train, request):
+    return lambda args, **settings: checks.set_up(train, request.param, args, **settings)
+
+
+def test_a_healthy_run_is_bit_identical(wheel):
+    checks.healthy_run_is_unchanged(wheel("--bf16 --hidden-dropout 0.1"))
+
+
+def test_a_nan_kills_the_stock_run_and_is_skipped_with_the_patch(wheel):
+    train = wheel(f"--bf16 {UNCHECKED}")
+    stock = train("--exit-interval 6", patched=False, fault="forward")
+    assert stock.steps[BAD].nonfinite_weights
+    assert "lm loss" not in stock.fields(BAD)
+    assert checks.counters(stock, BAD) == (0, 0)
+
+    checks.bad_step_is_skipped(train, "forward")
+
+
+def test_the_loops_own_check_stays_on(wheel):
+    result = wheel("--bf16")(patched=True, fault="forward", may_fail=True)
+    assert result.exit_codes[0] > 0
+    assert max(result.steps) == BAD
+    assert sum(UNCHECKED in note for note in result.notes) == 1
+
+
+def test_a_fault_in_one_ranks_shard_is_skipped_on_both(wheel):
+    train = wheel(f"--bf16 {UNCHECKED} --use-distributed-optimizer --clip-grad 0", ranks=2)
+    checks.bad_step_is_skipped(train, "grad-nan", fault_rank=1)
+
+
+def test_a_lasting_fault_on_the_first_stage_stops_both(wheel):
+    train = wheel(f"--bf16 {UNCHECKED} --pipeline-model-parallel-size 2", ranks=2)
+    checks.lasting_fault_stops_every_rank(train, "grad-inf", fault_rank=0)
+
+
+def test_a_run_resumed_from_nan_weights_is_stopped(wheel):
+    checks.dead_checkpoint_is_blamed(wheel(f"--bf16 {UNCHECKED}"), "forward")
