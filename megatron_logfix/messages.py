@@ -1,0 +1,103 @@
+"""The words of the `[logfix]` lines and of `TrainingDiverged`."""
+
+from __future__ import annotations
+
+import math
+from typing import Sequence
+
+from .line import number
+from .policy import Policy
+from .record import Origin, Step
+
+_ADVICE = {
+    "data": "look at that batch, and clean it or leave it out",
+    "weight": "resume from an earlier checkpoint, or check how that weight is initialised",
+    "forward": "check that module's logs, roots, divisions and exponents, or lower the learning rate",
+    "loss": "check for an empty loss mask, a zero denominator or a bad target",
+    "backward": "check that module for a root, norm or log taken at 0, or lower the learning rate",
+    None: "resume with a lower learning rate or past this stretch of data, and check the hardware",
+}
+
+
+def bad_step(step: Step, policy: Policy) -> str:
+    if not step.bad_gradients:
+        action = "the gradients are finite; update " + ("skipped" if step.skipped else "applied")
+    elif not step.skipped:
+        action = "update applied (skip=False)"
+    elif policy.settings.skip:
+        action = f"update skipped ({policy.streak} of {policy.settings.max_skips} in a row)"
+    else:
+        action = "update skipped by the framework"
+    return f"iteration {step.iteration}: {cause(step)}; {action}"
+
+
+def first_overflow(step: Step) -> str:
+    return (
+        f"iteration {step.iteration}: fp16 overflow at loss scale {number(step.loss_scale, '.1f')}; "
+        "update skipped. This is routine while the scaler looks for a scale that fits: "
+        "later ones are counted as skipped, without a line"
+    )
+
+
+def cause(step: Step) -> str:
+    """What was non-finite and where it came from."""
+    norm = step.grad_norm or 0.0
+    if step.nonfinite_loss:
+        what = f"loss is {step.loss}"
+    elif math.isfinite(norm):
+        what = f"gradients are too large for the optimizer, with a norm of {norm:.3E}"
+    elif step.overflow:
+        what = f"gradients are {norm} even at loss scale {number(step.loss_scale, '.1f')}, with a finite loss"
+    else:
+        what = f"gradients are {norm}"
+    origin = step.origin or Origin()
+    where = [
+        f"{label} {value}"
+        for label, value in [
+            ("rank", origin.rank),
+            ("micro-batch", origin.micro_batch),
+            ("samples", origin.samples and "{}-{}".format(*origin.samples)),
+        ]
+        if value is not None
+    ]
+    parts = [f"{what} ({', '.join(where)})" if where else what]
+    if origin.place:
+        first_seen = "" if f" {origin.value}" in what else f", as {origin.value}"
+        parts.append(f"it arose in {_place(origin)}{first_seen}")
+    if origin.note:
+        parts.append(origin.note)
+    if origin.parameters and not origin.place:
+        ranks = ("rank " if len(origin.gradient_ranks) == 1 else "ranks ") + _some(origin.gradient_ranks)
+        kind = "non-finite" if step.nonfinite_gradients else "huge"
+        parts.append(f"{kind} gradients on {ranks}: {_some(origin.parameters)}")
+    return "; ".join(parts)
+
+
+def stop(first: Step, last: Step, reason: str, checkpoints: Sequence[str]) -> str:
+    place = (last.origin and last.origin.place) or (first.origin and first.origin.place) or None
+    advice = _ADVICE[place]
+    if last.overflow and not place:
+        advice = "only the gradients overflow, at any scale: use bf16, or lower the learning rate"
+    lines = [
+        f"training stopped at iteration {last.iteration}: {reason}",
+        f"first bad iteration: {first.iteration}",
+        f"cause: {cause(first)}",
+        *([f"at iteration {last.iteration}: {cause(last)}"] if last is not first else []),
+        *checkpoints,
+        f"what to try: {advice}",
+    ]
+    return "\n  ".join(lines)
+
+
+def _place(origin: Origin) -> str:
+    if origin.place in ("forward", "backward"):
+        owner = f"module {origin.module}" if origin.module else "the model's top-level module"
+        return f"the {origin.place} pass of {owner}"
+    return {"data": "the input data", "loss": "the loss function"}.get(
+        origin.place or "", f"weight {origin.weight}"
+    )
+
+
+def _some(items: Sequence[object], most: int = 5) -> str:
+    shown = ", ".join(map(str, items[:most]))
+    return f"{shown} and {len(items) - most} more" if len(items) > most else shown

@@ -1,0 +1,73 @@
+"""The steps between two log lines, and the figures that the line reports for them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Mapping
+
+import torch
+
+from .record import Step
+
+_MOST_UNREAD = 1000  # steps; keeps memory flat however long the window is
+
+
+class Window:
+    """Call `read()` before using the counters or `losses`: until then, losses stay on their device."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.last: Step | None = None
+        self.keys: set[str] = set()
+        self.skipped = 0
+        self.nan = 0
+        self.unannounced: list[Step] = []  # steps whose non-finite loss only `read()` found
+        self._unread: list[tuple[Step, dict[str, Any]]] = []
+        self._finite: dict[str, list[float]] = {}  # sum and count
+        self._nonfinite: dict[str, float] = {}
+
+    def add(self, step: Step, losses: Mapping[str, Any]) -> None:
+        self.last = step
+        self.keys.update(losses)
+        # A copy, because a framework may write its next loss into the same tensor.
+        kept = {key: v.detach().clone() if torch.is_tensor(v) else float(v) for key, v in losses.items()}
+        self._unread.append((step, kept))
+        if len(self._unread) >= _MOST_UNREAD:
+            self.read()
+
+    def read(self) -> None:
+        if not self._unread:
+            return
+        unread, self._unread = self._unread, []
+        values = iter(to_floats([value for _, losses in unread for value in losses.values()]))
+        for step, losses in unread:
+            for key, value in zip(losses, values):
+                total = self._finite.setdefault(key, [0.0, 0])
+                if math.isfinite(value):
+                    total[0] += value
+                    total[1] += 1
+                    continue
+                self._nonfinite[key] = self._nonfinite.get(key, 0.0) + value
+                if not step.nonfinite_loss:
+                    step.loss = value
+                    if not step.bad_gradients:
+                        self.unannounced.append(step)
+            self.skipped += step.skipped
+            self.nan += step.counts_as_nan
+
+    @property
+    def losses(self) -> dict[str, float]:
+        """Each key's mean over its finite steps, or nan or inf if it had none."""
+        return {key: total / n if n else self._nonfinite[key] for key, (total, n) in self._finite.items()}
+
+
+def to_floats(values: list[Any]) -> list[float]:
+    """Numbers and one-element tensors as floats, with a single host read for those on an accelerator."""
+    remote = [i for i, v in enumerate(values) if torch.is_tensor(v) and v.device.type != "cpu"]
+    if remote:
+        values = list(values)
+        for i, value in zip(remote, torch.stack([values[i].float().reshape(()) for i in remote]).tolist()):
+            values[i] = value
+    return [float(value) for value in values]
