@@ -1,0 +1,1 @@
+"""The only code that knows a framework. Each adapter turns its steps into `record.Step`."""

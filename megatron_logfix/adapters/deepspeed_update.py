@@ -1,0 +1,214 @@
+"""One `_take_model_step` of a DeepSpeed engine: measure, agree, and hold back a bad update."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable
+
+import torch
+
+from ..overrides import MissingSeam, Overrides, nothing, require
+from ..ranks import bad_names
+from ..record import Evidence, Step, unusable
+from ..supervisor import Supervisor, named_parameters
+from .deepspeed_gradients import Gradients
+
+_GROUP_NORMS = ("get_grad_norm_direct", "complete_grad_norm_calculation_for_cpu_offload")
+_STEPS_IN_BACKWARD = ("ZenFlow", "SuperOffload", "Reflow")
+
+
+class Update:
+    """ZeRO's own norm is reused. The other optimizers' norms miss or double some parameters, so we measure."""
+
+    def __init__(
+        self, gradients: Gradients, supervisor: Supervisor, evidence: Evidence, discard: bool
+    ) -> None:
+        self.gradients, self.supervisor, self.evidence, self.discard = (
+            gradients,
+            supervisor,
+            evidence,
+            discard,
+        )
+        self.engine, self.optimizer = gradients.engine, gradients.optimizer
+        self.step: Step | None = None
+        self.fatal: str | None = None
+        self._wrapped = (
+            gradients.zero or gradients.accumulates_in_fp32 or hasattr(self.optimizer, "fp16_groups")
+        )
+        self._during = Overrides()
+        self._group_norms: list[Any] = []
+        self._spoilt: list[torch.Tensor] = []
+
+    def run(self, take_model_step: Callable[[], Any]) -> None:
+        engine, optimizer, gradients = self.engine, self.optimizer, self.gradients
+        if type(optimizer).__name__.startswith(_STEPS_IN_BACKWARD):
+            raise RuntimeError(
+                f"megatron_logfix cannot hold back {type(optimizer).__name__}, which updates by itself"
+            )
+        self._scale = gradients.loss_scale()
+        with self._during as during:
+            if hasattr(optimizer, "_update_scale"):
+                during.wrap(optimizer, "_update_scale", self._update_scale)
+            if self.discard:
+                self.step = Step(0, 0.0, skipped=True)
+                self._hold()
+            else:
+                self._applied_scale = gradients.settle(self._scale, self.supervisor)
+                if not self._listen_to_zero():
+                    self._decide(None)
+            if self._wrapped:
+                during.wrap(optimizer, "step", self._wrapper_step)
+            take_model_step()
+        assert self.step and self.step.grad_norm is not None
+        # Callers expect the type that this release returns.
+        stock, norm = engine._global_grad_norm, self.step.grad_norm
+        vars(engine)["_global_grad_norm"] = (
+            torch.full(stock.shape, norm, dtype=torch.float64, device=stock.device)
+            if torch.is_tensor(stock)
+            else norm
+        )
+
+    def _listen_to_zero(self) -> bool:
+        optimizer, gradients = self.optimizer, self.gradients
+        if (
+            not gradients.zero
+            or gradients.uniform_excess() is None
+            or not getattr(optimizer, "compute_grad_norm", True)
+        ):
+            return False
+        if hasattr(optimizer, "_get_norm_groups"):
+            self._during.wrap(optimizer, "_get_norm_groups", self._stage3_norms)
+            return True
+        if self.engine.has_moe_layers:  # it averages the experts' norms where it should add their squares
+            return False
+        require(optimizer, "scaled_global_norm", *_GROUP_NORMS)
+        for name in _GROUP_NORMS:
+            self._during.wrap(optimizer, name, self._group_norm)
+        self._during.wrap(optimizer, "scaled_global_norm", self._global_norm)
+        return True
+
+    def _group_norm(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        norm = compute(*args, **kwargs)
+        self._group_norms.append(norm)
+        return norm
+
+    def _global_norm(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        norm = compute(*args, **kwargs)
+        # The square of each group's -1, for "not finite", is how a dead run comes to read 1.414.
+        self._decide(_squared(self._group_norms))
+        return norm
+
+    def _stage3_norms(self, compute: Callable[[], Any]) -> Any:
+        norms = compute()
+        # Told of an infinite norm, recent releases take their own skip, which covers all their update paths.
+        return [norm + math.inf for norm in norms] if self._decide(_squared(norms)).skipped else norms
+
+    def _update_scale(self, update_scale: Callable[[bool], Any], overflow: bool = False) -> None:
+        if self.discard:
+            return
+        if overflow and self.step is None:  # DeepSpeed is about to drop the gradients, without taking a norm
+            self._decide(None)
+        try:
+            update_scale(overflow)
+        except Exception as error:
+            if "minimum" not in str(error) or not self.supervisor.policy.settings.skip:
+                raise
+            self.fatal = f"DeepSpeed's own check ended the run ({error})"
+        if not overflow and not self.gradients.autocast_scaler and self.gradients.loss_scale() > self._scale:
+            self._during.wrap(self.optimizer, "unscale_and_clip_grads", self._unscale_after_growth)
+
+    def _unscale_after_growth(self, unscale: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.supervisor.note(
+            "on a step where the loss scale grows, DeepSpeed unscales by the new scale, so that one update gets "
+            "half the gradient. The update is left alone and the reported norm is the true one"
+        )
+        return unscale(*args, **kwargs)
+
+    def _decide(self, zeros_square: Any) -> Step:
+        gradients, evidence = self.gradients, self.evidence
+        measure = gradients.ranks.measure
+        norm = math.inf
+        if zeros_square is not None:
+            unseen = gradients.shares(only_uncounted=True) if gradients.tensor_rank else {}
+            known = zeros_square / gradients.uniform_excess() ** 2  # type: ignore[operator]
+            norm, loss, _ = measure(unseen, evidence.losses, known, self._applied_scale)
+        if unusable(norm):
+            norm, loss, _ = measure(gradients.shares(), evidence.losses, scale=self._applied_scale)
+        step = self.step = Step(
+            self.engine.global_steps + 1, norm, self._scale, self.supervisor.policy.skips(norm), loss
+        )
+        if unusable(norm):
+            step.dynamic_scale, minimum = gradients.dynamic_scale()
+            step.at_minimum_scale = self._scale <= minimum
+            step.skipped = step.skipped or (bool(gradients.autocast_scaler) and step.nonfinite_gradients)
+            held = {id(parameter): gradient for parameter, gradient in gradients.held()}
+            names = named_parameters(self.supervisor.models)
+            evidence.parameters = bad_names(((name, held.get(id(p))) for name, p in names), norm)
+        if step.skipped:
+            self._hold()
+        return step
+
+    def _hold(self) -> None:
+        optimizer, during = self.optimizer, self._during
+        if not self._wrapped:
+            during.set(optimizer, "step", nothing)
+            during.set(optimizer, "overflow", True)  # the engine then counts the skip and holds the rate
+            return
+        for inner in (optimizer.optimizer, getattr(optimizer, "backup_optimizer", None)):
+            if inner is not None:
+                during.set(inner, "step", nothing)
+        during.set(optimizer, "_lazy_init_hp_params_optimizer_state", nothing)  # there may be no state yet
+        if self.gradients.zero and not self.engine.fp16_enabled():
+            # These buffers outlive the step, and a parameter unused in the next one would not overwrite its part.
+            flat = (
+                getattr(optimizer, "single_partition_of_fp32_groups", None)
+                or optimizer.fp32_partitioned_groups_flat
+            )
+            self._spoilt = [p.grad for p in flat if p is not None and p.grad is not None]
+            if hasattr(optimizer, "_get_norm_groups"):
+                self._spoilt += [gradient for _, gradient in self.gradients.held()]
+
+    def _wrapper_step(self, wrapper_step: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        optimizer, step = self.optimizer, self.step
+        if self.gradients.zero:
+            wrapper_step(*args, **kwargs)
+            skipped = optimizer.overflow
+            for gradient in self._spoilt:
+                gradient.detach().zero_()
+        elif step and step.skipped and not (self.engine.fp16_enabled() and step.nonfinite_gradients):
+            self._drop_gradients()  # only fp16 has a scale to lower; BF16_Optimizer would die on its assert
+            skipped = True
+        else:
+            skipped = not self._reaches_inner_step(wrapper_step, *args, **kwargs)
+        if self.step is None:
+            raise MissingSeam(f"a gradient norm during {type(optimizer).__name__}.step")
+        self.step.skipped = self.step.skipped or bool(skipped)
+        # Only until the engine has read it: ZeRO saves this flag, and in bf16 would never clear it again.
+        self._during.set(optimizer, "overflow", self.step.skipped)
+
+    def _reaches_inner_step(self, wrapper_step: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:
+        calls: list[Any] = []
+        with Overrides() as during:
+            during.wrap(self.optimizer.optimizer, "step", lambda step, *a, **k: calls.append(step(*a, **k)))
+            wrapper_step(*args, **kwargs)
+        if not calls and self.step and not self.step.bad_gradients and not self.optimizer.overflow:
+            self.supervisor.note(
+                f"DeepSpeed's {type(self.optimizer).__name__} returned without updating the weights, though the "
+                "gradients were fine. Such steps are counted as skipped. Use ZeRO, or another DeepSpeed release"
+            )
+        return bool(calls)
+
+    def _drop_gradients(self) -> None:
+        if self.gradients.accumulates_in_fp32:
+            self.optimizer.clear_hp_grads()
+            self.optimizer.clear_lp_grads()
+        else:
+            self.engine.zero_grad()
+
+
+def _squared(norms: list[Any]) -> Any:
+    """The sum of the squares of ZeRO's group norms, without a host read. Its -1 becomes NaN."""
+    if all(not torch.is_tensor(norm) or norm.device.type == "cpu" for norm in norms):
+        return sum(value * value if value >= 0 else math.nan for value in map(float, norms))
+    stacked = torch.stack(norms).double()
+    return stacked.masked_fill(stacked < 0, math.nan).square().sum()
