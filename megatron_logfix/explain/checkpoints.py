@@ -10,10 +10,14 @@ from .rules.trouble import BROKEN
 
 
 class Checkpoint(NamedTuple):
-    step: int | None
+    step: int | None  # as the log states it
     name: str | None
+    after_step: int | None  # that of the last record before it
     place: int
     trusted: bool
+
+    def as_dict(self) -> dict[str, object]:
+        return {"step": self.step, "name": self.name, "after_step": self.after_step}
 
 
 def checkpoints_of(runs: list[Run], judgements: list[Judgement]) -> list[Checkpoint]:
@@ -23,30 +27,31 @@ def checkpoints_of(runs: list[Run], judgements: list[Judgement]) -> list[Checkpo
         # What an earlier run saved beyond this one's starting point belongs to a path that was given up.
         start = run.step(0)
         if start is not None:
-            kept = [saved for saved in kept if run.inherited and (saved.step or 0) <= start]
-        if kept and judgement.verdict in BROKEN and judgement.troubles[-1].index == 0:
+            kept = [
+                saved for saved in kept if run.inherited and (saved.step or saved.after_step or 0) <= start
+            ]
+        if kept and judgement.verdict in BROKEN and judgement.troubles[-1].row == 0:
             kept[-1] = kept[-1]._replace(trusted=False)  # most likely the one that it loaded
         kept += _saved_by(run, judgement)
     return kept
 
 
 def _saved_by(run: Run, judgement: Judgement) -> list[Checkpoint]:
-    """One save takes several lines, with no record between them. An unnamed step is the last record's."""
-    saves: dict[int, Checkpoint] = {}
-    last_index = -1
+    """One save takes several lines, which name the same step or have no record between them."""
+    saves: list[Checkpoint] = []
     for event in run.of_kind("checkpoint"):
         index = run.index_at(event.place)
-        step = run.step(index - 1) if event.step is None else event.step
-        save = Checkpoint(step, event.name, event.place, _is_trusted(run, judgement, index, event.step))
-        if index == last_index:
-            key, before = saves.popitem()
-            if event.step is None or before.step in (event.step, run.step(index - 1)):
-                saves[key] = save._replace(name=before.name or save.name, step=event.step or before.step)
-                continue
-            saves[key] = before
-        saves[event.place] = save
-        last_index = index
-    return list(saves.values())
+        step, name, place = event.step, event.name, event.place
+        if saves:
+            last = saves[-1]
+            both_stated = step is not None and last.step is not None
+            if step == last.step if both_stated else run.index_at(last.place) == index:
+                step, name, place = last.step if step is None else step, last.name or name, saves.pop().place
+        index = run.index_at(place)
+        saves.append(
+            Checkpoint(step, name, run.step(index - 1), place, _is_trusted(run, judgement, index, step))
+        )
+    return saves
 
 
 def _is_trusted(run: Run, judgement: Judgement, index: int, step: int | None) -> bool:
@@ -54,12 +59,12 @@ def _is_trusted(run: Run, judgement: Judgement, index: int, step: int | None) ->
     if judgement.verdict not in BROKEN:
         return True
     trouble = judgement.troubles[-1]
-    if trouble.weights_intact or trouble.index == len(run):
+    if trouble.weights_intact or trouble.row == len(run):
         return True
-    last_good = run.step(trouble.index - 1)
-    if step is not None and last_good is not None and index >= trouble.index - 1 and _counts_on(run):
+    last_good = run.step(trouble.row - 1)
+    if step is not None and last_good is not None and index >= trouble.row - 1 and _counts_on(run):
         return step <= last_good
-    return index <= trouble.index and trouble.index > 0
+    return index <= trouble.row and trouble.row > 0
 
 
 def _counts_on(run: Run) -> bool:

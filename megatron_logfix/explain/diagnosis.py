@@ -57,10 +57,8 @@ class Diagnosis:
             "evidence": self._quotes(trouble.evidence if trouble else self._passing_places()),
             "meaning": ADVICE[rule][0],
             "advice": ADVICE[rule][1],
-            "last_good_checkpoint": {"step": trusted[-1].step, "name": trusted[-1].name} if trusted else None,
-            "untrusted_checkpoints": [
-                {"step": saved.step, "name": saved.name} for saved in self.checkpoints if not saved.trusted
-            ],
+            "last_good_checkpoint": trusted[-1].as_dict() if trusted else None,
+            "untrusted_checkpoints": [saved.as_dict() for saved in self.checkpoints if not saved.trusted],
             "findings": self._findings(),
         }
 
@@ -99,7 +97,7 @@ class Diagnosis:
                 known = [step for step in steps if step is not None][:MOST_LISTED]
                 findings.append({"kind": kind, "message": noun.format(count(number, "step")), "steps": known})
 
-        overflows = [skip for skip in judgement.skips if skip.kind == "overflow"]
+        overflows = judgement.skips
         near = [skip.step or run.step(run.index_at(skip.place)) for skip in overflows]
         skipped, applied = run.of_kind("skipped"), run.of_kind("applied")
         if not skipped:  # else the counters count these same steps
@@ -141,7 +139,7 @@ def _onset(run: Run, trouble: Trouble | None) -> dict[str, Any]:
             "at_or_before": False,
             "last_good_step": None,
         }
-    epoch = run.records.epoch[min(trouble.index, len(run) - 1)] if len(run) else -1
+    epoch = run.records.epoch[min(trouble.row, len(run) - 1)] if len(run) else -1
     from_the_start = trouble.step in (0, 1) and epoch <= 1
     named = any(
         event.step == trouble.step for event in run.of_kind("skipped", "applied", "first bad", "error")
@@ -149,6 +147,6 @@ def _onset(run: Run, trouble: Trouble | None) -> dict[str, Any]:
     return {
         "first_bad_step": trouble.step,
         "first_bad_epoch": None if not 0 <= epoch < 1e9 else int(epoch) if epoch == int(epoch) else epoch,
-        "at_or_before": trouble.index == 0 and len(run) > 0 and not from_the_start and not named,
-        "last_good_step": run.step(trouble.index - 1),
+        "at_or_before": trouble.row == 0 and len(run) > 0 and not from_the_start and not named,
+        "last_good_step": run.step(trouble.row - 1),
     }

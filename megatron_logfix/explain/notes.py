@@ -7,7 +7,6 @@ import math
 from .records import Run
 from .rules.judge import Judgement
 from .rules.nonfinite import bad_loss, bad_norm, is_sentinel
-from .rules.stalled import IDLE_LR
 from .rules.trouble import BROKEN
 
 
@@ -34,7 +33,9 @@ def misleading(run: Run, judgement: Judgement) -> list[str]:
         "sentinel_norm": broken and is_sentinel(records.norm[-1]),
         "zero_loss": any(records.loss[index] == 0 for index in bad),
         "zero_norm": not broken and not any(records.norm[-5:]) and len(set(records.loss[-5:])) > 1,
-        "idle_lr": fine and 0 <= records.lr[-1] < IDLE_LR and records.lr[0] <= records.lr[-1],
+        "idle_lr": fine
+        and "idle" in run.traits
+        and abs(records.loss[-1] - records.loss[0]) < 0.01 * abs(records.loss[0]),
         "bad_evaluation": not broken and bool(run.of_kind("eval")) and math.isfinite(records.loss[-1]),
         "tensorboard": not broken and bool(run.of_kind("tensorboard")),
     }

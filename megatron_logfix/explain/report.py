@@ -33,7 +33,7 @@ def onset(found: dict[str, Any]) -> str:
         return f"at or before {where or 'the first record'}"
     if step is None and last_good is not None:
         return f"after step {last_good}"
-    return where and f"at {where}"
+    return where and f"{'in' if step is None else 'at'} {where}"
 
 
 def render(answer: dict[str, Any]) -> str:
@@ -43,7 +43,7 @@ def render(answer: dict[str, Any]) -> str:
         step, last_good = answer["first_bad_step"], answer["last_good_step"]
         gap = step is not None and last_good is not None and last_good < step - 1
         lines += _wrap(
-            f"First bad step: {where}" + (f" (the last good record is step {last_good})." if gap else ".")
+            f"The trouble begins {where}" + (f" (the last good record is step {last_good})." if gap else ".")
         )
     if answer["runs"] > 1:
         lines += _wrap(f"The log holds {answer['runs']} runs; this is about the last.")
@@ -81,17 +81,18 @@ def _checkpoints(answer: dict[str, Any]) -> list[str]:
     if answer["verdict"] in ("healthy", "benign_overflow", "unknown") or not (good or bad):
         return []
     lines = [f"Last saved before the trouble: {_checkpoint(good) if good else 'none in this log'}"]
-    return lines + [f"Do not trust: {_some([_checkpoint(saved) for saved in bad])}"] * bool(bad)
+    return lines + [f"Do not trust: {_some([_checkpoint(saved) for saved in bad], 3)}"] * bool(bad)
 
 
 def _checkpoint(saved: dict[str, Any]) -> str:
-    if saved["step"] is None:
-        return saved["name"] or "an unnamed one"
-    return f"step {saved['step']}" + (f" ({saved['name']})" if saved["name"] else "")
+    if saved["step"] is not None:
+        return f"step {saved['step']}" + (f" ({saved['name']})" if saved["name"] else "")
+    after = "" if saved["after_step"] is None else f" (saved after step {saved['after_step']})"
+    return (saved["name"] or "one with no name") + after
 
 
-def _some(items: list[Any]) -> str:
-    shown = items if len(items) <= MOST_SHOWN else [*items[: MOST_SHOWN - 1], "...", items[-1]]
+def _some(items: list[Any], most: int = MOST_SHOWN) -> str:
+    shown = items if len(items) <= most else [*items[: most - 1], "...", items[-1]]
     return ", ".join(map(str, shown))
 
 

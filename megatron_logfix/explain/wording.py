@@ -87,7 +87,7 @@ ADVICE = {
         "Let the run go on, or give more of the log, and ask again.",
     ),
     "no loss": (
-        "Without a loss, a dead run can print the same lines as a sound one.",
+        "Without a training loss, a dead run can print the same lines as a sound one.",
         "Give the log of the rank that prints the loss (the last pipeline stage), or print the loss.",
     ),
     "zero objective": (
@@ -101,23 +101,25 @@ ADVICE = {
 }
 
 MISLEADING = {
-    "missing_loss": "A line has no `lm loss` when that loss was NaN or its steps were skipped: Megatron prints "
-    "a loss only if it is above 0.",
+    "missing_loss": "A line has no `lm loss` when that loss was NaN or its steps were skipped: "
+    "Megatron prints a loss only if it is above 0.",
     "zero_counters": "The skipped and nan counters at 0 prove nothing: Megatron counts a NaN only on a step "
     "that it knows was skipped.",
     "scale_one": "`loss scale: 1.0` is normal in bf16 and fp32, but it means that no scaler is checking the "
     "gradients for NaN.",
-    "norm_na": "A grad norm of `N/A` was never measured, most often because clipping is off. It is not a NaN.",
+    "norm_na": "A grad norm of `N/A` was never measured, most often because clipping is off. "
+    "It is not a NaN.",
     "bad_average": "An `inf` or `nan` in brackets is the running average, which one overflow spoils for the "
     "rest of the epoch. The number before it is the current value.",
-    "averaged_norm": "A grad norm that is `inf` or `nan` while the loss goes on as before is an fp16 overflow, "
-    "or an average that includes one.",
+    "averaged_norm": "A grad norm that is `inf` or `nan` while the loss goes on as before is an fp16 "
+    "overflow, or an average that includes one.",
     "sentinel_norm": "A grad norm fixed at 1.414 or 1.732 is no measurement: DeepSpeed marks each non-finite "
     "group with -1, and reports the root of their number.",
     "zero_loss": "A loss of 0.0 here stands for a NaN or a skipped step, not for a perfect fit.",
     "zero_norm": "`grad norm: 0.000` while the loss moves is a small norm, rounded.",
     "idle_lr": "The learning rate is still near 0, so the loss is not expected to move yet.",
-    "bad_evaluation": "An evaluation gave NaN or inf. By itself that points at the evaluation data, not at training.",
+    "bad_evaluation": "An evaluation gave NaN or inf. By itself that points at the evaluation data, "
+    "not at training.",
     "tensorboard": "`NaN or Inf found in input tensor` comes from TensorBoard's writer, for any such number "
     "that it is given, such as the norm of an overflowed step.",
 }

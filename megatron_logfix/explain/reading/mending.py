@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Iterable, Iterator, Tuple
 
-from .shapes import MASK, Shape, Shapes
+from .shapes import MASK, MEGATRON, Shape, Shapes
 
 Line = Tuple[int, bytes, Shape]  # its place, text and shape
 
@@ -44,7 +44,7 @@ class Mender:
             for before, line in zip(held, held[1:]):
                 text = text.rstrip(b"\n") + _glue(before[1], line[1]) + line[1]
             joined = self._shapes[text.translate(MASK)]
-            if joined.stream and (not first.stream or len(joined.spans) > len(first.spans)):
+            if joined.stream and _fullness(joined) > _fullness(first):
                 return [(place, text, joined)]
         return held
 
@@ -61,7 +61,20 @@ class Mender:
         _, text, shape = line
         if self.held[0][2].in_braces:
             return b"{" not in text and len(self.held) < MAX_LINES_IN_BRACES
-        return not (shape.starts or shape.event or text.isspace()) and len(self.held) < MAX_WRAPS
+        starts = shape.starts
+        if self.held[0][2].opens_megatron:  # half of `time per iteration (ms): 412.7` looks like a step
+            starts = shape.opens_megatron or (starts and shape.stream not in (None, MEGATRON))
+        return not (starts or shape.event or text.isspace()) and len(self.held) < MAX_WRAPS
+
+
+def _fullness(shape: Shape) -> tuple[bool, int]:
+    """A training record counts for more than any other; then, the more fields the better."""
+    stream = shape.stream
+    return (
+        (bool(stream.loss) and not stream.evaluation, len(shape.spans.keys() - {"eval"}))
+        if stream
+        else (False, 0)
+    )
 
 
 def _glue(before: bytes, after: bytes) -> bytes:

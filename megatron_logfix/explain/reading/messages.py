@@ -1,6 +1,6 @@
 """The table of messages that tell of an event. To teach the reader a new message, add it here.
 
-Patterns see a line in lower case, with every digit as 0. Keep every repeat bounded, so that time stays linear.
+Patterns see a line in lower case, with every digit as 0. Bound every repeat, to keep time linear.
 
 | Kind | What happened |
 |---|---|
@@ -11,9 +11,11 @@ Patterns see a line in lower case, with every digit as 0. Keep every repeat boun
 | first bad | `TrainingDiverged` names its first bad step |
 | crash | Any other exception |
 | checkpoint, start | A checkpoint was saved; the program started |
+| quoted | Settings, source code or free text, which is neither an event nor a record |
 | tensorboard | TensorBoard was handed a NaN or inf |
 
-The reader adds `file` (the next input begins), `epoch` (a heading) and `eval` (a non-finite evaluation).
+The reader adds `file` (the next input begins), `epoch` (a heading), `eval` (a non-finite evaluation) and
+`progress` (the last progress bar).
 """
 
 from __future__ import annotations
@@ -25,22 +27,23 @@ _BAD = r"(?:nans?|infs?|infinite|infinity|non-?finite|not finite)\b"
 _THING = r"(?:loss|losses|grad|grads|gradients?|norm)"
 _NONFINITE = (
     rf"\b(?:{_THING}|result)(?: value)? (?:is|are|was|became|becomes?|went|contains?|has) (?:an? )?{_BAD}"
-    rf"|(?<![:=] )(?<![:=])\b{_BAD}(?: or {_BAD}|/{_BAD})? (?:values? )?(?:in (?:\w{{1,20}} )?)?"
-    rf"(?:{_THING}\b(?! ?(?:norm)? ?[:=] *(?:0|nan|inf))|detected|found|encountered|occur)"
+    rf"|\b{_BAD}(?: or {_BAD}|/{_BAD})? (?:values? )?(?:in (?:\w{{1,20}} )?)?"
+    rf"(?:{_THING}\b(?! ?(?:norm|scale)?[ :=]{{1,9}}(?:0|nan|inf))|detected|found|encountered|occur)"
     rf"|\b(?:found|detected|encountered|got|returned|unexpected result) (?:an? )?{_BAD}"
     rf"|\b{_THING}\b.{{0,60}}\bis {_BAD}"
 )
-_FATAL = r"\w{0,40}error\b|exception\b|\b(?:stopping|aborting|exiting|terminating)\b"
+_FATAL = r"error\b|exception\b|\b(?:stopping|aborting|exiting|terminating)\b"
 
-# (kind, every pattern that the line must match). The first row that matches wins; no kind means "ignore".
-_OWN = r"\[logfix\] iteration (?P<step>0{1,15}): (?!warning)"
+_OWN = r"(?P<name>\[logfix\]) iteration (?P<step>0{1,15}): (?!warning)"
+
+# (kind, every pattern that the line must match). The first row that matches wins; no kind is no event.
 MESSAGES: tuple[tuple[str, ...], ...] = (
     ("stopped", r"trainingdiverged:"),
     ("overflow", _OWN, r"update skipped", r"fp00 overflow", r"^(?!.*in a row)"),
     ("skipped", _OWN, r"update skipped"),
     ("applied", _OWN, r"update applied"),
     ("start", r"\[logfix\] patched"),
-    ("", r"\[logfix\]|\.{6} |^\s*(?:raise|assert|if|print\(|#)|namespace\("),
+    ("quoted", r"\[logfix\]|\.{6} (?:0|[a-z]{1,20}$)|^\s*(?:raise|assert|if|print)\b|namespace\("),
     ("first bad", r"first bad iteration: (?P<step>0{1,15})"),
     ("floor", r"loss scale already at minimum|minimum loss scale reached"),
     ("tensorboard", r"nan or inf found in input tensor"),

@@ -12,7 +12,7 @@ from typing import NamedTuple
 # The last word of a name, after any `train/` or the like. Of two on one line, the earlier in the list wins.
 STEP_NAMES = (
     *("global step", "globalstep", "global steps", "num updates", "total it", "iteration", "iter", "itr"),
-    *("step", "steps", "iters", "iterations", "update", "updates", "it", "batch", "batches", "batch idx"),
+    *("step", "steps", "iters", "update", "updates", "it", "batch", "batches", "batch idx"),
     *("current steps", "cur step", "step count", "minibatch"),
 )
 EPOCH_NAMES = ("epoch", "epochs", "ep", "epo", "train", "training")
@@ -43,13 +43,17 @@ LOSS_QUALIFIERS = re.compile(
     r"lm|train(?:ing)?|total|avg|average|mean|sop|moe|aux|z|val\w*|eval\w*|test\w*|dev|best|min|max"
 )
 NOT_A_LOSS = re.compile(
-    r"scal|weight|coef|lambda|factor|ratio|window|time|type|thresh|token|\b(?:best|min|max|std|var|mask sum)\b"
+    r"scal|weight|coef|lambda|factor|ratio|window|time|type|thresh|token"
+    r"|\b(?:best|min|max|std|var|mask sum)\b"
 )
-EVALUATION = re.compile(r"(?<![a-z])(?:val|valid|validat\w+|eval|evaluat\w+|test|testing|dev)(?![a-z])")
+# As a word of its own, before the loss or in its name; not as part of a path or a host's name.
+EVALUATION = re.compile(
+    r"(?<![\w/.-])(?:val|valid|validat\w+|eval|evaluat\w+|test|testing|dev)(?![\w/-]|\.\w)"
+)
 
 
 class Meaning(NamedTuple):
-    field: str  # one of `records.FIELDS`, "skipped so far" or "eval"
+    field: str  # one of `records.FIELDS`, "skipped so far", "lr" or "eval"
     name: str
     order: int = 0  # of two values for one field, the lower wins
 

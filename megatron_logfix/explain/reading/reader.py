@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from collections import defaultdict
+from itertools import compress
 from typing import Sequence
 
 from ..records import ABSENT, FIELDS, Event, Records
@@ -13,6 +14,9 @@ from .shapes import MASK, Shape, Shapes, Stream
 from .sources import Source, Sources, split_lines
 
 _EVERY_ONE_COUNTS = ("overflow", "skipped", "applied")
+_BEFORE = (-1, -2, -3)
+_AROUND_A_PRINT = (1, 2, 3, *_BEFORE)  # after a print, a bar is drawn again at the same count
+IDLE_LR = 1e-7  # at a last learning rate below this, a stream has the trait `idle`
 
 
 class Reader:
@@ -23,6 +27,7 @@ class Reader:
         self.streams: dict[Stream, Records] = defaultdict(Records)
         self.traits: dict[Stream, set[str]] = defaultdict(set)
         self.events: list[Event] = []
+        self.progress: list[Event] = []  # the last progress bar, if there is one
         self._shapes = Shapes()
         self._mender = Mender(self._shapes)
         self._source: Source | None = None
@@ -51,35 +56,44 @@ class Reader:
             self._collect(*zip(*lines))
 
     def _collect(self, places: Sequence[int], lines: Sequence[bytes], shapes: Sequence[Shape]) -> None:
-        rows: dict[Stream, list[int]] = defaultdict(list)
         distinct = set(shapes)
-        adders = {shape: rows[shape.stream].append for shape in distinct if shape.stream}
         has_bars = any(shape.bar for shape in distinct)
-        latest = -1
-        for row, shape in enumerate(shapes):
-            if shape in adders:
-                adders[shape](row)
-                latest = row
-            elif shape.event:
-                self._last_record = places[latest] if latest >= 0 else self._last_record
-                event = _event(places[row], lines[row], shape)
-                if has_bars and event.step is None and event.kind in _EVERY_ONE_COUNTS:
-                    done = _bar_count(lines, shapes, (row - 1, row - 2))
-                    event = event._replace(step=int(done) + 1) if done else event
-                self._add_event(event)
-        self._last_record = places[latest] if latest >= 0 else self._last_record
-
-        for shape in adders:
-            self.traits[shape.stream] |= shape.traits  # type: ignore[index]
-        for stream, chosen in rows.items():
-            texts = dict(zip(FIELDS, zip(*[shapes[row].pick(lines[row]) for row in chosen])))
-            if has_bars and not stream.step:  # a bar is drawn again, at the same count, after a print
-                near = ((row + 1, row + 2, row + 3, row - 1, row - 2, row - 3) for row in chosen)
-                texts["step"] = tuple(_bar_count(lines, shapes, around) for around in near)
+        for shape in distinct:
+            if shape.stream:
+                self.traits[shape.stream] |= shape.traits
+        groups = _rows_by_stream(shapes, distinct)
+        for stream, rows in groups.items():
+            flat: list[bytes] = []
+            for row in rows:  # the hot loop
+                flat += shapes[row].pick(lines[row])
+            texts = {name: flat[index :: len(FIELDS)] for index, name in enumerate(FIELDS)}
+            if has_bars and not stream.step:
+                texts["step"] = _bar_counts(lines, shapes, rows, _AROUND_A_PRINT)
             records = self.streams[stream]
-            records.place.fromlist([places[row] for row in chosen])
+            records.place.fromlist([places[row] for row in rows])
             for name, column in texts.items():
                 getattr(records, name).extend(_numbers(column, math.nan if name == "loss" else ABSENT))
+            rate = lines[rows[-1]][shapes[rows[-1]].spans.get("lr", slice(0))]
+            self.traits[stream].discard("idle")
+            self.traits[stream] |= {"idle"} if 0 <= _numbers([rate], ABSENT)[0] < IDLE_LR else set()
+
+        if any(shape.event for shape in distinct):
+            self._collect_events(places, lines, shapes)
+        self._last_record = max((places[rows[-1]] for rows in groups.values()), default=self._last_record)
+        if has_bars:
+            row = next(row for row in reversed(range(len(shapes))) if shapes[row].bar)
+            self.progress = [Event(places[row], "progress", int(_bar_counts(lines, shapes, [row], [0])[0]))]
+
+    def _collect_events(self, places: Sequence[int], lines: Sequence[bytes], shapes: Sequence[Shape]) -> None:
+        for row, shape in enumerate(shapes):
+            if shape.stream:
+                self._last_record = places[row]
+            elif shape.event:
+                event = _event(places[row], lines[row], shape)
+                if event.step is None and event.kind in _EVERY_ONE_COUNTS:
+                    done = _bar_counts(lines, shapes, [row], _BEFORE)[0]
+                    event = event._replace(step=int(done) + 1) if done else event
+                self._add_event(event)
 
     def _add_event(self, event: Event) -> None:
         """Keep it, unless it only says again what was said since the last record."""
@@ -101,12 +115,30 @@ def _event(place: int, line: bytes, shape: Shape) -> Event:
     )
 
 
-def _bar_count(lines: Sequence[bytes], shapes: Sequence[Shape], rows: Sequence[int]) -> bytes:
-    """The count of the first progress bar among these rows."""
+def _rows_by_stream(shapes: Sequence[Shape], distinct: set[Shape]) -> dict[Stream, Sequence[int]]:
+    streams = {shape.stream for shape in distinct}
+    if len(streams) == 1:
+        return {stream: range(len(shapes)) for stream in streams if stream}
+    rows: dict[Stream, list[int]] = {stream: [] for stream in streams if stream}
+    lists = {shape: rows[shape.stream] for shape in distinct if shape.stream}
+    for row in compress(range(len(shapes)), map(lists.__contains__, shapes)):
+        lists[shapes[row]].append(row)
+    return dict(rows)
+
+
+def _bar_counts(
+    lines: Sequence[bytes], shapes: Sequence[Shape], rows: Sequence[int], offsets: Sequence[int]
+) -> list[bytes]:
+    """For each row, the count of the first progress bar at one of these offsets from it."""
+    counts, end = [], len(lines)
     for row in rows:
-        if 0 <= row < len(lines) and (bar := shapes[row].bar):
-            return lines[row][bar]
-    return b""
+        for offset in offsets:
+            if 0 <= (near := row + offset) < end and (bar := shapes[near].bar):
+                counts.append(lines[near][bar])
+                break
+        else:
+            counts.append(b"")
+    return counts
 
 
 def _numbers(texts: Sequence[bytes], missing: float) -> array[float]:

@@ -7,7 +7,7 @@ import operator
 from array import array
 from bisect import bisect_left, bisect_right
 from functools import reduce
-from itertools import groupby, islice
+from itertools import compress, groupby, islice
 from typing import Iterator, Sequence
 
 from ..records import Event, Records, Run
@@ -25,7 +25,7 @@ def runs_of(reader: Reader) -> list[Run]:
     """The runs of a log, in order. A log with events but no records is one run without records."""
     chosen = _training_streams(reader.streams)
     events = sorted(
-        [*reader.events, *_counted_skips(reader), *_stray_nans(reader.streams, chosen)],
+        [*reader.events, *reader.progress, *_counted_skips(reader), *_stray_nans(reader.streams, chosen)],
         key=operator.attrgetter("place"),
     )
     runs: list[Run] = []
@@ -84,10 +84,11 @@ def _counted_skips(reader: Reader) -> Iterator[Event]:
 
 
 def _stray_nans(streams: dict[Stream, Records], chosen: list[Stream]) -> Iterator[Event]:
-    """A non-finite loss that another kind of line reports after the last record."""
+    """A last evaluation that is not finite, and such a loss on another kind of line after the last record."""
     end = max((streams[stream].place[-1] for stream in chosen), default=math.inf)
     for stream, records in streams.items():
-        if stream.loss and records.place[-1] > end and not math.isfinite(records.loss[-1]):
+        late = records.place[-1] > end or (stream.evaluation and stream not in chosen)
+        if stream.loss and late and not math.isfinite(records.loss[-1]):
             step = int(records.step[-1]) if stream.step else None
             yield Event(int(records.place[-1]), "eval" if stream.evaluation else "nonfinite", step)
 
@@ -110,7 +111,8 @@ def _positions(stream: Stream, records: Records, events: list[Event]) -> Sequenc
         return records.step
     places = [heading.place for heading in headings]
     epochs = [0, *(heading.step or 0 for heading in headings)]
-    return [epochs[bisect_right(places, at)] * _EPOCH + step for at, step in zip(records.place, records.step)]
+    records.epoch = array("d", [epochs[bisect_right(places, place)] for place in records.place])
+    return _positions(stream._replace(has_epoch=True), records, events)
 
 
 def _ascending(positions: Sequence[float]) -> bool:
@@ -133,7 +135,8 @@ def _split(
         elif stream.step:
             yield from _split_by_step(records, positions, range(first, end))
         else:
-            turns = [row for row in range(first + 1, end) if positions[row] < positions[row - 1]]
+            goes_back = map(operator.gt, positions[first:end], positions[first + 1 : end])
+            turns = list(compress(range(first + 1, end), goes_back))
             for start, stop in zip([first, *turns], [*turns, end]):
                 yield _without_echoes(records, range(start, stop))
 
@@ -179,7 +182,7 @@ def _split_by_step(records: Records, positions: Sequence[float], rows: range) ->
 
 def _without_echoes(records: Records, rows: range) -> Sequence[int]:
     """Without steps, ranks show as every record standing the same number of times in a row."""
-    sizes = [len(list(same)) for _, same in groupby(rows, lambda row: repr(records.loss[row]))]
+    sizes = [len(list(same)) for _, same in groupby(rows[:4096], lambda row: repr(records.loss[row]))]
     return rows[:: reduce(math.gcd, sizes[:-1])] if len(sizes) > 2 else rows
 
 

@@ -4,7 +4,8 @@ It sees lines with every digit turned to 0. A log has few such shapes, so each i
 every other line of that shape costs a dictionary look-up and a few slices.
 
 A shape's traits are what it shows beyond its numbers: `megatron`, `hidden loss` (a whole Megatron line
-without one), `no loss` (a format that has none), `norm n/a` and `bad average` (as in `6.5 (inf)`).
+without one), `no loss` (a format that has none), `evaluation`, `norm n/a` and `bad average`
+(as in `6.5 (inf)`).
 """
 
 from __future__ import annotations
@@ -27,19 +28,22 @@ _WORTH_PARSING = re.compile(
 _COLOUR = re.compile(r"(?:\x1b|\^\[|#000)\[[0;?]{0,20}[a-z]|\[[0;]{1,20}m|\\(?:u000b|x0b)")
 _BLANKS = {code: " " for code in (*range(32), *range(127, 256))}
 _VALUE = re.compile(
-    r"(?<![\w.])(?:(?P<whole>0{1,3}(?:,000){1,4}(?![0.])|0{1,18}(?![0.]|e[-+]?0))(?P<total> {0,9}/ {0,12}0[0,]{0,18})?"
+    r"(?<![\w.])(?:(?P<whole>0{1,3}(?:,000){1,4}(?![0.])|0{1,18}(?![0.]|e[-+]?0))"
+    r"(?P<total> {0,9}/ {0,12}0[0,]{0,18})?"
     r"|[-+]?(?:0{1,320}\.?0{0,40}|\.0{1,40})(?:e[-+]?0{1,3})?"
     r"|[-+]?(?P<bad>nan|inf(?:inity)?)\b(?![ _]iterations)|(?P<none>n/a|none|null)\b)"
 )
 # Matched against the text before a value, reversed: what joins a name to its value, then the name.
 _LABEL = re.compile(
-    r"[\s:=\"'\[(#*]*(?:\(?(?:rosnet|00taolf\.pn)[\s:=\"']*|si )?(?:\)[\w ]*\( ?)?([\w /.@-]*)"
+    r"[\s:=\"'\[\](#*]*(?:\(?(?:rosnet|00taolf\.pn)[\s:=\"']*|si )?(?:\)[\w ]*\( ?)?([\w /.@-]*)"
 )
 _CLOCK = re.compile(r"/0|[ -]00:00")
 _BAR = re.compile(r"\| *(0{1,15})/0{1,15} \[[^\]]{0,400}\]?")
 _RANK = re.compile(r"^ *(0{1,5}): |\[(?:rank|default) ?(0{1,5})\]|\brank[ =:]{0,2}(0{1,5})\b")
 _BAD_AVERAGE = re.compile(r"0 +\( *(?:nan|inf)\)")
-_MEGATRON = re.compile(r"iteration[ =:]+0+ */ *0+ *\|")
+_MEGATRON = re.compile(
+    r"iteration[ =:]{1,20}0{1,15} ?/ {0,15}0{1,15} ?\|(?: consumed| elapsed| learning|.{0,9}$)"
+)
 _NEXT_MESSAGE = re.compile(
     r"\}(?=[^{}\"']{0,200}\{| {0,9}\]| {0,9}0{1,3}%\|)|\[(?= {0,9}\{)"
     r"|\| *0{1,15}/0{1,15} \[[^\]]{0,400}\]|(?<=[0|] )(?=gradient overflow\.)"
@@ -70,6 +74,7 @@ class Shape:
     traits: frozenset[str] = frozenset()
     starts = False  # whether a record can start here
     whole = False  # whether nothing on the next line can belong to it
+    opens_megatron = False  # whether Megatron's line starts here
     in_braces = False  # whether it leaves a `{` open
     fragment = False  # whether it looks like part of a longer record
 
@@ -114,20 +119,17 @@ def parse(masked: bytes) -> Shape:
     shape.cuts = tuple(sorted(cuts or _repeats(fields))) if not own else _before_own_line(text)
     if shape.cuts:
         return shape
-    told = message(text)
-    if not told or told[0] in ("checkpoint", "crash", "start") or _has_step_and_loss(fields, told[0]):
+    kind, spans = message(text) or (None, {})
+    if kind == "quoted":
+        return NOISE
+    # A record stays a record when other words on its line only look like a message.
+    found = {field.meaning.field for field in fields}
+    if not kind or (kind not in ("error", "floor") and "loss" in found and found & {"step", "epoch"}):
         _describe_record(shape, text, fields)
-    if told and told[0] and not shape.stream:
-        shape.event, shape.spans = told
-        shape.fragment = False
-    shape.whole = shape.whole or bool(told)
+    if kind and not shape.stream:
+        shape = Shape()
+        shape.event, shape.spans, shape.whole = kind, spans, True
     return shape
-
-
-def _has_step_and_loss(fields: list[_Field], kind: str) -> bool:
-    """A record stays a record when words on its line only look like a message."""
-    numbers = {field.meaning.field for field in fields}
-    return kind in ("nonfinite", "eval") and numbers >= {"step", "loss"}
 
 
 def _before_own_line(text: str) -> tuple[int, ...]:
@@ -176,7 +178,8 @@ def _describe_record(shape: Shape, text: str, fields: list[_Field]) -> None:
     spans = {
         name: slice(*field.value.span("whole" if field.value["whole"] else 0)) for name, field in best.items()
     }
-    megatron = "step" in best and ("nans" in best or "skipped" in best or bool(_MEGATRON.search(text)))
+    shape.opens_megatron = bool(_MEGATRON.search(text))
+    megatron = "step" in best and ("nans" in best or "skipped" in best or shape.opens_megatron)
     traits = _traits(text, fields)
     loss = best.get("loss")
     if loss and megatron and loss.meaning.order == 3:  # a side term is no stand-in for a vanished `lm loss`
@@ -208,18 +211,21 @@ def _describe_record(shape: Shape, text: str, fields: list[_Field]) -> None:
         spans["skipped"] = spans["skipped so far"]
     elif step and "norm" in best:
         shape.stream = Stream("", step, "epoch" in best)
-    elif "eval" in best and best["eval"].value["bad"]:
-        shape.event = "eval"
+    elif "eval" in best:
+        shape.stream = Stream(best["eval"].meaning.name, step, "epoch" in best, evaluation=True)
+        spans["loss"] = spans["eval"]
     elif bar:
         shape.bar = slice(*bar.span(1))
     elif "epoch" in best and not step and not shape.in_braces:
         shape.event = "epoch"
         spans = {"step": spans["epoch"]}
 
-    shape.spans = spans if shape.event != "eval" else {}
+    shape.spans = spans
     if shape.stream:
         if not shape.stream.loss:
             traits.add("no loss")
+        if shape.stream.evaluation:
+            traits.add("evaluation")
         if rank := _RANK.search(text):
             spans["rank"] = slice(*rank.span(rank.lastindex or 0))
         shape.traits = frozenset(traits)

@@ -14,6 +14,7 @@ from typing import Any, Iterator, NamedTuple
 
 BLOCK_BYTES = 1 << 18  # small enough for a block and its copies to stay in the processor's cache
 MAX_LINE_BYTES = 16 << 20  # a carriage return ends a line too, so a progress bar never comes near this
+_COMPRESSED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9")
 
 
 class Unreadable(Exception):
@@ -41,7 +42,7 @@ class Source:
             raise Unreadable(f"cannot read {path}: {error.strerror}") from error
         self.is_pipe = not self._raw.seekable()
         self.size = 0 if self.is_pipe else os.fstat(self._raw.fileno()).st_size
-        self._stream = self._raw
+        self._stream: Any = self._raw
         self.is_gzip = path.lower().endswith(".gz")
         if self.is_gzip:
             import gzip
@@ -97,6 +98,8 @@ class Source:
             return b""
         except (OSError, zlib.error) as error:
             raise Unreadable(f"cannot read {self.name}: {error}") from error
+        if not self.offset and chunk.startswith(_COMPRESSED):
+            raise Unreadable(f"{self.name} is compressed: unpack it, or if it is gzip, end its name in .gz")
         if self.is_pipe:
             self._kept.write(chunk)
         return chunk

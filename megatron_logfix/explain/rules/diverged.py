@@ -1,4 +1,4 @@
-"""The rule for a loss that went up and stayed up. A spike's size decides nothing; where the loss ends does."""
+"""The rule for a loss that went up and stayed up. Where the loss ends decides, not a spike's size."""
 
 from __future__ import annotations
 

@@ -43,15 +43,14 @@ def judge(run: Run) -> Judgement:
     ]
     troubles = [trouble for trouble in found if trouble]
     broken = [trouble for trouble in troubles if trouble.verdict in BROKEN]
-    passing = _nonfinite_records(run, (broken or troubles)[0].index if troubles else len(run))
+    passing = _nonfinite_records(run, (broken or troubles)[0].row if troubles else len(run))
     if broken:
         fatal = [place for ending in (error, floor) if ending for place in ending.evidence[-1:]]
-        first = broken[0]._replace(
-            certain=any(trouble.certain for trouble in broken), evidence=broken[0].evidence + fatal
-        )
-        earlier = [
-            trouble for trouble in broken if trouble.index < first.index and trouble.rule == "diverged"
-        ]
+        # Our own patch saves and stops by itself when skipping no longer helps; leave that to it.
+        guarded = any(e.name and run.index_at(e.place) >= len(run) - 1 for e in run.of_kind("skipped"))
+        certain = any(trouble.certain for trouble in broken) and (bool(fatal) or not guarded)
+        first = broken[0]._replace(certain=certain, evidence=broken[0].evidence + fatal)
+        earlier = [trouble for trouble in broken if trouble.row < first.row and trouble.rule == "diverged"]
         return Judgement(first.verdict, [first, *earlier], skips, passing)
     doubt = troubles[0] if troubles else _too_little(run, skips)
     if doubt or not (len(run) or skips):
@@ -61,11 +60,13 @@ def judge(run: Run) -> Judgement:
 
 
 def _too_little(run: Run, skips: list[Event]) -> Trouble | None:
-    """Silence proves nothing: it takes two losses, a norm that moves, or a scaler at work to call a run fine."""
-    if skips or not len(run):
+    """To call a run fine takes two losses, a norm that moves, or a scaler at work."""
+    if skips or not len(run) or run.records.skipped[-1] > 0:
         return None
     if not run.has_loss and len(set(run.records.norm[-10:])) < 2:
         return from_record(run, len(run) - 1, "unknown", "no loss", "the lines show no loss and no grad norm")
+    if "evaluation" in run.traits:
+        return from_record(run, len(run) - 1, "unknown", "no loss", "the lines show only evaluation losses")
     if len(run) == 1 and not run.inherited:
         return from_record(run, 0, "unknown", "too early", "the run has only one record")
     return None

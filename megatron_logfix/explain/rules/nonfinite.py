@@ -57,7 +57,7 @@ def lasting_loss(run: Run, chain: Chain | None) -> Trouble | None:
 
     onset = _with_leading_norms(run, first)
     if skipped:  # the weights are whole, so better data can still save the run
-        certain = chain is not None and chain.at_floor >= 2 * CERTAIN and not run.of_kind("skipped")
+        certain = chain is not None and chain.at_floor >= CERTAIN
     else:
         applied = bad_norm(run, end - 1) and run.records.skipped[-1] == 0 and run.records.scale[-1] <= 1
         long = applied or run.steps_between(first, end - 1) >= CERTAIN_STEPS
@@ -100,13 +100,13 @@ def _with_exact_step(run: Run, trouble: Trouble, chain: Chain | None) -> Trouble
     if chain and chain.skips[0].kind == "skipped" and not run.of_kind("applied"):
         trouble = trouble._replace(weights_intact=True)
     told = [
-        event for event in run.of_kind("applied", "nonfinite") if run.index_at(event.place) == trouble.index
+        event for event in run.of_kind("applied", "nonfinite") if run.index_at(event.place) == trouble.row
     ]
     told += [skip for skip in chain.skips[:1] if skip.kind == "skipped"] if chain else []
     for event in sorted(told, key=lambda event: event.place):
         if event.step is not None and (trouble.step is None or event.step <= trouble.step):
-            index = min(trouble.index, run.index_at(event.place))
-            return trouble._replace(step=event.step, index=index, evidence=[event.place, *trouble.evidence])
+            index = min(trouble.row, run.index_at(event.place))
+            return trouble._replace(step=event.step, row=index, evidence=[event.place, *trouble.evidence])
     return trouble
 
 
@@ -156,7 +156,7 @@ def reported(run: Run, chain: Chain | None) -> Trouble | None:
     summary = "the run stopped on a NaN or inf" if fatal else "the log ends with a report of a NaN or inf"
     trouble = from_event(run, event, "nonfinite", "error", summary, certain=bool(fatal))
     step = next((other.step for other in late if other.step is not None), None)
-    return trouble._replace(step=step, certain=trouble.certain and trouble.index == len(run))
+    return trouble._replace(step=step, certain=trouble.certain and trouble.row == len(run))
 
 
 def _stopped(run: Run, stop: Event, chain: Chain | None) -> Trouble:

@@ -32,31 +32,28 @@ def endless_overflow(run: Run, chain: Chain | None) -> Trouble | None:
     scale = "" if chain.scale is None else f", and the loss scale is down to {chain.scale:g}"
     summary = f"the log ends with {count(chain.length, 'overflow')} in a row{scale}"
     searching = chain.from_start and chain.length <= LONGEST_SEARCH and not chain.at_floor
+    floored = [skip.scale for skip in chain.skips[-HARMLESS_IN_A_ROW:]] == [1] * HARMLESS_IN_A_ROW
     if searching and not _search_ended(run, chain):
         verdict, rule = "unknown", "search"
-    elif searching or chain.length <= HARMLESS_IN_A_ROW:
-        return None
-    elif chain.length >= FATAL_IN_A_ROW:
+    elif chain.length >= FATAL_IN_A_ROW and not searching or floored:
         verdict, rule = "scale_collapse", "collapse"
+    elif searching or (chain.length <= HARMLESS_IN_A_ROW and (run.has_loss or not chain.at_floor)):
+        return None
     else:
         verdict, rule = "unknown", "too early"
     trouble = _from_skip(run, chain.skips[0], verdict, rule, summary)
-    # Ranks print one overflow many times, so lines alone do not prove that the scale is stuck.
-    counted = bool(len(run)) and run.steps_between(trouble.index, len(run) - 1) >= CERTAIN_AT_FLOOR - 1
-    stuck = chain.at_floor >= CERTAIN_AT_FLOOR and (
-        counted or chain.at_floor >= 2 * _echoes(chain) * CERTAIN_AT_FLOOR
-    )
-    return trouble._replace(
-        evidence=[*trouble.evidence, chain.skips[-1].place],
-        certain=verdict != "unknown"
-        and (stuck or (chain.scale is not None and 0 < chain.scale < USELESS_SCALE)),
-    )
+    certain = verdict != "unknown" and _is_stuck(run, chain, trouble.row)
+    return trouble._replace(evidence=[*trouble.evidence, chain.skips[-1].place], certain=certain)
 
 
-def _echoes(chain: Chain) -> float:
-    """Half the number of lines that one overflow gets, going by those above the minimum scale."""
+def _is_stuck(run: Run, chain: Chain, row: int) -> bool:
+    """Whether the scale can do no more. Ranks may each print one overflow, so lines are not steps."""
+    if chain.scale is not None and chain.scale < USELESS_SCALE:
+        return True
     above = [skip.scale for skip in chain.skips if skip.scale is not None and skip.scale > 1]
-    return len(above) / len(set(above)) / 2 if above else 0.5
+    counted = run.steps_between(row, len(run) - 1) + 1 >= CERTAIN_AT_FLOOR
+    lines_a_step = 1 if counted or not above else len(above) // len(set(above))
+    return chain.at_floor >= CERTAIN_AT_FLOOR * lines_a_step
 
 
 def _search_ended(run: Run, chain: Chain) -> bool:
@@ -71,7 +68,8 @@ def _search_ended(run: Run, chain: Chain) -> bool:
             and chain.skips[-1].place <= run.place(last)
         )
     scales = [skip.scale for skip in chain.skips]
-    return any(scales.count(scale) > scales.count(scales[0]) for scale in set(scales))
+    most = max(map(scales.count, set(scales)))
+    return most > scales.count(scales[0]) or most == len(scales) > 2
 
 
 def sunken_scale(run: Run, skips: list[Event]) -> Trouble | None:
@@ -113,5 +111,5 @@ def _from_skip(run: Run, skip: Event, verdict: str, rule: str, summary: str) -> 
     """A skip that names no step takes that of the next record, or else of the last."""
     trouble = from_event(run, skip, verdict, rule, summary)
     if skip.step is None:
-        return trouble._replace(step=run.step(min(trouble.index, len(run) - 1)))
+        return trouble._replace(step=run.step(min(trouble.row, len(run) - 1)))
     return trouble._replace(step=skip.step - skip.steps + 1)

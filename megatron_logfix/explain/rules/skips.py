@@ -34,25 +34,16 @@ def _total(skips: list[Event]) -> int:
 def _shown_by_records(run: Run) -> list[Event]:
     scale, skipped = run.records.scale, run.records.skipped
     steps: dict[int, int] = {}
-    if scale.tobytes() != scale[:1].tobytes() * len(scale):
+    if "megatron" in run.traits and any(skipped):
+        counted = compress(range(len(run)), skipped)
+        steps = {index: int(skipped[index]) for index in counted if 0 < skipped[index] < math.inf}
+    if not steps and scale.tobytes() != scale[:1].tobytes() * len(scale):
         for index in compress(range(1, len(run)), map(operator.gt, scale, islice(scale, 1, None))):
             if scale[index] > 0 and scale[index - 1] < math.inf:
                 steps[index] = round(math.log2(scale[index - 1]) - math.log2(scale[index]))
-    if "megatron" in run.traits and any(skipped.tobytes().strip(b"\0")):
-        counted = compress(range(len(run)), skipped)
-        steps.update({index: int(skipped[index]) for index in counted if 0 < skipped[index] < math.inf})
-    return [
-        Event(
-            run.place(index),
-            "overflow",
-            run.step(index),
-            scale[index] if scale[index] >= 0 else None,
-            None,
-            n,
-        )
-        for index, n in sorted(steps.items())
-        if n
-    ]
+    kind = "skipped" if steps and max(scale) <= 1 and min(scale) == max(scale) else "overflow"
+    scales = {index: scale[index] for index in steps if scale[index] >= 0}
+    return [Event(run.place(i), kind, run.step(i), scales.get(i), None, n) for i, n in steps.items() if n]
 
 
 def final_chain(run: Run, skips: list[Event]) -> Chain | None:
@@ -65,7 +56,7 @@ def final_chain(run: Run, skips: list[Event]) -> Chain | None:
             break
         if later and skip.scale is not None and later.scale is not None and skip.scale < later.scale:
             break
-        if later and skip.kind == "skipped" and skip.step and later.step and later.step - skip.step > 1:
+        if later and skip.step and later.step and later.step - skip.step > later.steps:
             break
         lines += skip.steps
         floored = skip.scale is not None and skip.scale <= 1
@@ -78,11 +69,21 @@ def final_chain(run: Run, skips: list[Event]) -> Chain | None:
     if not chain or _good_steps_follow(run, chain[0]):
         return None
     chain.reverse()
+    if not at_floor and _last_interval_has_room(run, chain):
+        return None
     scale = next((skip.scale for skip in reversed(chain) if skip.scale is not None), None)
     from_start = run.index_at(chain[0].place) == 0 and (chain[0].scale or 0) >= (skips[0].scale or 0)
     return Chain(chain, length, scale, at_floor, from_start)
 
 
+def _last_interval_has_room(run: Run, chain: list[Event]) -> bool:
+    """Whether the log ends on a record, of whose steps fewer than half were skipped."""
+    last = len(run) - 1
+    within = [skip for skip in chain if run.index_at(skip.place) >= last]
+    return last >= 0 and chain[-1].place <= run.place(last) and 2 * _total(within) < run.interval
+
+
 def _good_steps_follow(run: Run, skip: Event) -> bool:
-    last = run.step(len(run) - 1)
-    return skip.step is not None and last is not None and last > skip.step
+    bars = [bar.step for bar in run.of_kind("progress") if bar.place > skip.place]
+    reached = [step for step in (run.step(len(run) - 1), *bars) if step is not None]
+    return skip.step is not None and max(reached, default=0) > skip.step

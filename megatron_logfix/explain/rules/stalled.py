@@ -6,11 +6,10 @@ import math
 
 from ...stall import STALL_STEPS, StallWatch
 from ..records import Run
-from .nonfinite import bad_loss, bad_norm
+from .nonfinite import bad_loss, bad_norm, is_sentinel
 from .trouble import Trouble, count, falls, final_streak, from_record, median
 
 CONVERGED = 0.01  # a loss that was already below this may well round to 0
-IDLE_LR = 1e-7  # at a learning rate below this, a printed loss need not move
 
 
 def stalled(run: Run) -> Trouble | None:
@@ -19,7 +18,9 @@ def stalled(run: Run) -> Trouble | None:
         norm = run.records.norm[index]  # one that is absent or not finite does not move either
         watch.observe(run.records.loss[index] if run.has_loss else None, -1 if bad_norm(run, index) else norm)
     frozen = _frozen_loss(run) if watch.loss_frozen else None
-    return frozen or (_zero_norm(run) if watch.norm_at_zero else None) or _sudden_zero(run)
+    return (
+        frozen or (_zero_norm(run) if watch.norm_at_zero else None) or _sudden_zero(run) or _stale_norm(run)
+    )
 
 
 def _frozen_loss(run: Run) -> Trouble | None:
@@ -36,7 +37,7 @@ def _frozen_loss(run: Run) -> Trouble | None:
             return None
         if norm_moves and not before:  # some objectives, such as GRPO's, have a value of 0 and a gradient
             return from_record(run, first, "unknown", "zero objective", f"{summary}, but the grad norm moves")
-    elif norm_moves and 0 <= run.records.lr[-1] < IDLE_LR:
+    elif norm_moves and "idle" in run.traits:  # with hardly any learning rate, a printed loss need not move
         return None
     elif (norm_moves or norms[-1] < 0) and _rounding_hides_change(value, before):
         start = median([loss for loss in losses[:5] if math.isfinite(loss)] or [value])
@@ -79,3 +80,25 @@ def _sudden_zero(run: Run) -> Trouble | None:
     if not first and len(set(run.records.norm)) > 1:
         return from_record(run, first, "unknown", "zero objective", f"{summary}, but the grad norm moves")
     return from_record(run, first, "stalled", "zero loss", summary)
+
+
+def _stale_norm(run: Run) -> Trouble | None:
+    """DeepSpeed repeats the last good norm on every step that it skips. A round one is a clip value."""
+    norms = run.records.norm
+    if (
+        not len(run)
+        or not 0 < norms[-1] < math.inf
+        or norms[-1] == round(norms[-1], 1)
+        or is_sentinel(norms[-1])
+    ):
+        return None
+    first = final_streak(len(run), lambda index: norms[index] == norms[-1])
+    before = list(filter(math.isfinite, norms[max(0, first - 5) : first]))
+    if (
+        len(run) - first < STALL_STEPS
+        or _rounding_hides_change(norms[-1], before)
+        or falls(run.records.loss[first:])
+    ):
+        return None
+    summary = f"the grad norm is exactly {norms[-1]:.7g} to the end of the log ({count(len(run) - first, 'record')})"
+    return from_record(run, first, "stalled", "frozen", summary)

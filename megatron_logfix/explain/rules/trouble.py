@@ -16,7 +16,7 @@ class Trouble(NamedTuple):
     verdict: str  # one of BROKEN, or "unknown"
     rule: str  # its key in `wording.ADVICE`
     summary: str
-    index: int  # of the first bad record; `len(run)` if the trouble began after the last
+    row: int  # the index of the first bad record; `len(run)` if the trouble began after the last
     step: int | None
     evidence: list[int]  # the places of the lines that show it
     certain: bool = False  # the run cannot recover

@@ -1,0 +1,113 @@
+"""Every format gives the same answer for the same run."""
+
+import math
+
+import pytest
+
+from . import logs
+from .logs import FORMATS, dies, healthy, jumps, text
+
+every_format = pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+
+
+@every_format
+def test_a_healthy_run(explain, form):
+    answer = explain(text(healthy(), form))
+    assert (answer["verdict"], answer["records"], answer["runs"], answer["last_step"]) == (
+        "healthy",
+        60,
+        1,
+        60,
+    )
+    assert answer["exit"] == 0
+
+
+@every_format
+def test_a_run_that_turns_nan(explain, form):
+    answer = explain(text(dies(healthy(), 41), form))
+    assert (*answer["gist"], answer["records"], answer["exit"]) == ("nonfinite", 41, 60, 1)
+    assert not answer["at_or_before"]
+
+
+@every_format
+def test_a_run_that_diverges(explain, form):
+    assert explain(text(jumps(healthy(), 41), form))["gist"] == ("diverged", 41)
+
+
+@pytest.mark.parametrize("indent", [2, None])
+def test_trainer_state(explain, indent):
+    answer = explain(logs.trainer_state(healthy(every=10, first=10), indent))
+    assert (answer["verdict"], answer["records"], answer["runs"]) == ("healthy", 60, 1)
+    dead = logs.change(healthy(every=10, first=10), 300, loss=0.0, norm=math.nan)
+    assert explain(logs.trainer_state(dead, indent))["gist"] == ("nonfinite", 300)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        " validation loss at iteration 60 | lm loss value: nan | lm loss PPL: nan |",
+        "{'eval_loss': nan, 'eval_runtime': 9.1, 'epoch': 0.1}",
+        "Test: [10/185]  Loss nan (nan)  Acc@1 0.000",
+        "  check_for_nan_in_loss_and_grad .................. True",
+        "[logfix] note: this fork exits when the loss is nan; pass --no-check-for-nan-in-loss-and-grad",
+        "[logfix] iteration 60: warning: the loss is nan on a spare head; no update skipped",
+        "[INFO] No Grad overflow for 500 iterations",
+        '    raise FloatingPointError("the loss is nan")',
+        "time (ms) | optimizer-unscale-and-check-inf: 83.48 | step: 16710.62",
+    ],
+)
+@pytest.mark.parametrize("form", ["megatron", "nanogpt"])
+def test_lines_that_only_look_like_trouble(explain, line, form):
+    answer = explain(text(healthy(), FORMATS[form]) + line + "\n")
+    assert (answer["verdict"], answer["records"]) == ("healthy", 60)
+
+
+def test_steps_that_start_again_with_each_epoch_are_one_run(explain):
+    steps = dies(healthy(), 47)
+    log = "".join(
+        f"Epoch {epoch + 1}/3\n"
+        + text([s._replace(number=i) for i, s in enumerate(part, 1)], FORMATS["keras"])
+        for epoch, part in enumerate([steps[:20], steps[20:40], steps[40:]])
+    )
+    answer = explain(log)
+    assert (*answer["gist"], answer["first_bad_epoch"], answer["runs"]) == ("nonfinite", 7, 3, 1)
+
+
+def test_a_log_of_epochs_names_the_epoch(explain):
+    answer = explain(text(dies(healthy(), 41), lambda s: f"epoch: {s.number} loss: {s.loss}"))
+    assert (*answer["gist"], answer["first_bad_epoch"]) == ("nonfinite", None, 41)
+
+
+def test_steps_with_thousands_separators(explain):
+    log = text(dies(healthy(first=990), 1005), lambda s: f"step {s.number:,} | loss {s.loss:.3f}")
+    assert explain(log)["gist"] == ("nonfinite", 1005)
+
+
+def test_the_placeholder_loss_of_other_pipeline_stages_is_left_out(explain):
+    def form(s):
+        return f"[rank0]: step: {s.number} loss: -1.0000\n[rank7]: step: {s.number} loss: {s.loss:.4f}"
+
+    assert explain(text(healthy(), form))["verdict"] == "healthy"
+    assert explain(text(jumps(healthy(), 41), form))["gist"] == ("diverged", 41)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "",
+        "\n\n",
+        "Dear all,\nthe loss of 3 GPUs is bad.\n",
+        bytes(range(256)) * 9,
+        '{"fp16": {"loss_scale": 0}}',
+    ],
+)
+def test_a_file_with_no_records_says_so(explain, content):
+    answer = explain(content)
+    assert (answer["verdict"], answer["records"], answer["exit"]) == ("unknown", 0, 3)
+    assert "no training records" in answer["summary"]
+
+
+def test_evaluation_alone_is_not_called_healthy(explain):
+    assert (
+        explain(text(healthy(), lambda s: f"step:{s.number} val_loss:{s.loss:.4f}"))["verdict"] == "unknown"
+    )

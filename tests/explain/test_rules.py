@@ -1,0 +1,308 @@
+"""Each rule, on a run that it must catch and on its harmless twin."""
+
+import math
+from math import inf, nan
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from . import logs
+from .logs import FORMATS, apex_overflows, change, dies, halvings, healthy, jumps, text
+
+NANOGPT, JSON, METRIC_LOGGER = FORMATS["nanogpt"], FORMATS["json lines"], FORMATS["metric logger"]
+
+
+def overflowing(steps, first, last):
+    """Megatron in fp16: the loss is left out, and the scale halves down to 1."""
+    lowered = [
+        s._replace(scale=max(1, s.scale / 2 ** max(0, min(s.number, last) - first + 1))) for s in steps
+    ]
+    return change(lowered, first, last, loss=nan, skipped=1)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(
+    count=st.integers(5, 300),
+    first=st.integers(1, 5000),
+    seed=st.integers(),
+    noise=st.sampled_from([0.001, 0.03, 0.1]),
+)
+def test_noise_alone_never_breaks_a_run(explain, count, first, seed, noise):
+    assert explain(text(healthy(count, first, seed=seed, noise=noise), NANOGPT))["verdict"] == "healthy"
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(at=st.integers(1, 60), form=st.sampled_from(list(FORMATS.values())), value=st.sampled_from([nan, inf]))
+def test_a_run_that_ends_non_finite_is_caught_at_the_exact_step(explain, at, form, value):
+    assert explain(text(change(healthy(), at, loss=value, norm=value), form))["gist"] == ("nonfinite", at)
+
+
+def test_a_log_that_starts_broken_says_at_or_before_and_what_misleads(explain):
+    answer = explain(text(dies(healthy(5, first=700), 0)))
+    assert (*answer["gist"], answer["at_or_before"]) == ("nonfinite", 700, True)
+    assert {"missing_loss", "zero_counters", "scale_one"} <= answer["kinds"].keys()
+
+
+def test_the_first_bad_step_is_the_gradients_when_they_go_first(explain):
+    assert explain(text(change(dies(healthy(), 41), 40, norm=nan)))["gist"] == ("nonfinite", 40)
+
+
+def test_a_nan_that_passes_is_listed(explain):
+    answer = explain(text(change(healthy(), 20, 20, loss=nan), NANOGPT))
+    assert (answer["verdict"], answer["kinds"]["passing_nonfinite"]["steps"]) == ("benign_overflow", [20])
+
+
+def test_a_norm_that_stays_nan_is_fatal_unless_the_loss_falls(explain):
+    assert explain(text(change(healthy(first=5000), 5030, norm=nan), JSON))["gist"] == ("nonfinite", 5030)
+    answer = explain(text(change(healthy(), 5, norm=inf), JSON))
+    assert answer["verdict"] == "benign_overflow" and "averaged_norm" in answer["kinds"]
+
+
+def test_a_norm_fixed_at_root_two_is_deepspeeds_nan(explain):
+    answer = explain(text(change(healthy(first=5000), 5030, norm=math.sqrt(2))))
+    assert answer["gist"] == ("nonfinite", 5030) and "sentinel_norm" in answer["kinds"]
+    assert explain(text(change(healthy(first=5000), 5030, norm=1.0)))["verdict"] == "healthy"
+
+
+def test_an_average_at_inf_and_a_norm_of_na_are_explained(explain):
+    answer = explain(text(healthy(), METRIC_LOGGER).replace("(1.0000)", "(inf)"))
+    assert answer["verdict"] == "benign_overflow" and "bad_average" in answer["kinds"]
+    answer = explain(text(healthy(), lambda s: f"iter: {s.number} total_grad_norm: N/A total_loss: {s.loss}"))
+    assert answer["verdict"] == "healthy" and "norm_na" in answer["kinds"]
+
+
+def test_a_missing_loss_under_a_moving_norm_proves_nothing(explain):
+    assert explain(text(change(healthy(), 1, loss=nan)))["verdict"] == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("line", "step"),
+    [
+        ("Loss is nan, stopping training", None),
+        ("FloatingPointError: Loss became infinite or NaN at iteration=61!", 61),
+        ("AssertionError: Rank 3: found NaN in local forward loss calculation. Device: 3, node: n1", None),
+        ("RuntimeError: Rank 0, node n1, device 0, iteration 61: Unexpected result inf (message='x')", 61),
+        ("RuntimeError: Function 'MulBackward0' returned nan values in its 0th output.", None),
+        ("RuntimeError: The total norm of order 2.0 for gradients from `parameters` is non-finite", None),
+        ("ValueError: NaN loss during training", None),
+    ],
+)
+def test_an_error_can_be_the_only_evidence(explain, line, step):
+    answer = explain(text(healthy()) + line)
+    assert (*answer["gist"], answer["last_good_step"], answer["certainly_dead"]) == (
+        "nonfinite",
+        step,
+        60,
+        True,
+    )
+
+
+def test_another_error_is_listed_and_leaves_the_verdict(explain):
+    answer = explain(text(healthy()) + "torch.OutOfMemoryError: CUDA out of memory.\n")
+    assert answer["verdict"] == "healthy" and "out of memory" in answer["kinds"]["crash"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("start", "first", "last", "gist"),
+    [
+        (2**32, 1, 17, ("benign_overflow", None)),
+        (2**16, 30, 32, ("benign_overflow", None)),
+        (2**16, 60, 60, ("benign_overflow", None)),
+        (2**16, 56, 60, ("unknown", None)),
+        (2**16, 30, 60, ("scale_collapse", 30)),
+        (2**32, 1, 60, ("scale_collapse", 1)),
+    ],
+)
+def test_megatron_overflows(explain, start, first, last, gist):
+    assert explain(text(overflowing(healthy(scale=start), first, last)))["gist"] == gist
+
+
+def test_a_log_that_ends_in_the_search_for_a_scale_cannot_tell(explain):
+    assert explain(text(overflowing(healthy(15, scale=2**32), 1, 15)))["verdict"] == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("scales", "verdict"),
+    [
+        (halvings(32768.0, 4), "unknown"),
+        ([32768.0, 16384.0, 8192.0, 8192.0, 8192.0], "benign_overflow"),
+        (halvings(32768.0, 9) + [256.0, 128.0, 256.0], "benign_overflow"),
+        (halvings(32768.0, 40), "scale_collapse"),
+        ([scale for scale in halvings(32768.0, 40) for _rank in range(8)], "scale_collapse"),
+        ([1.0] * 3, "scale_collapse"),
+        ([4096.0] * 9, "benign_overflow"),
+    ],
+)
+def test_overflow_messages_alone(explain, scales, verdict):
+    assert explain(apex_overflows(scales))["verdict"] == verdict
+
+
+def test_a_bar_that_moves_on_shows_that_the_search_ended(explain):
+    bars = [f"\r 1%|  | {done}/900 [00:01<01:00, 1.0it/s]" for done in range(30)]
+    search = "".join(bar + logs.deepspeed_overflow(s, s / 2) for bar, s in zip(bars, halvings(65536, 8)))
+    assert explain(search)["verdict"] == "unknown"
+    assert explain(search + "".join(bars[8:]))["verdict"] == "benign_overflow"
+
+
+def test_the_minimum_scale_error(explain):
+    log = text(healthy(), NANOGPT) + "".join(logs.deepspeed_overflow(s, s / 2) for s in halvings(8, 3))
+    answer = explain(
+        log + "Exception: Current loss scale already at minimum - cannot decrease scale anymore."
+    )
+    assert (answer["verdict"], answer["certainly_dead"]) == ("scale_collapse", True)
+
+
+@pytest.mark.parametrize(
+    ("skipped", "verdict"),
+    [
+        (lambda step: 5, "benign_overflow"),
+        (lambda step: max(0, step - 300), "scale_collapse"),
+        (lambda step: 0, "unknown"),
+    ],
+)
+def test_deepspeeds_running_count_of_skips(explain, skipped, verdict):
+    log = "".join(
+        f"[Rank 0] step={step}, skipped={skipped(step)}, lr=[0.001]\n" for step in range(10, 500, 10)
+    )
+    assert explain(log)["verdict"] == verdict
+
+
+@pytest.mark.parametrize(("drift", "verdict"), [(0, "benign_overflow"), (0.015, "scale_collapse")])
+def test_a_slowly_sinking_scale_is_judged_by_the_loss(explain, drift, verdict):
+    log = ""
+    for index, step in enumerate(healthy(100, first=100, every=100, noise=0.003)):
+        log += NANOGPT(step._replace(loss=step.loss + 3 * drift * max(0, index - 30))) + "\n"
+        log += apex_overflows([16 / 2 ** (index // 10)]) if index % 10 == 5 else ""
+    assert explain(log)["verdict"] == verdict
+
+
+def test_skipped_steps_in_a_patched_log_are_listed(explain):
+    for form in (logs.patched, logs.guard):
+        answer = explain(logs.with_skips(healthy(), {4, 20, 21}, form))
+        assert (answer["verdict"], answer["records"], answer["exit"]) == ("benign_overflow", 60, 0)
+        assert answer["kinds"]["skipped_steps"]["steps"] == [4, 20, 21]
+
+
+def test_a_patched_run_is_not_dead_until_it_stops(explain):
+    assert explain(logs.with_skips(healthy(), {60}))["verdict"] == "unknown"
+    log = logs.with_skips(healthy(), range(41, 61))
+    answer = explain(log)
+    assert (*answer["gist"], answer["certainly_dead"]) == ("nonfinite", 41, False)
+    stop = "megatron_logfix.policy.TrainingDiverged: training stopped at iteration 60: the loss is nan\n"
+    answer = explain(log + logs.saved(60) + stop + "  first bad iteration: 41\n")
+    assert (*answer["gist"], answer["certainly_dead"]) == ("nonfinite", 41, True)
+    assert answer["last_good_checkpoint"]["step"] == 60
+
+
+def test_a_patched_line_names_the_step_inside_a_log_interval(explain):
+    steps = dies(healthy(every=10, first=10), 300)
+    told = "[logfix] iteration 294: gradients are nan (rank 0); update applied (skip=False)\n"
+    log = text(steps[:29], logs.patched) + told + text(steps[29:], logs.patched)
+    assert explain(log)["gist"] == ("nonfinite", 294)
+
+
+def test_a_patched_runs_routine_overflows(explain):
+    told = "[logfix] iteration 1: fp16 overflow at loss scale 65536.0; update skipped. This is routine.\n"
+    steps = [s._replace(scale=65536 / 2 ** min(s.number - 1, 5)) for s in healthy()]
+    answer = explain(told + text(change(steps, 1, 5, norm=inf, skipped=1), logs.patched))
+    assert (answer["verdict"], answer["kinds"]["overflows"]["steps"]) == ("benign_overflow", [1, 2, 3, 4, 5])
+
+
+def test_a_frozen_loss(explain):
+    assert explain(text(change(healthy(), 50, loss=3.25, norm=0.0)))["gist"] == ("stalled", 50)
+    assert explain(text(change(healthy(), 30, loss=4.1234), NANOGPT))["gist"] == ("stalled", 30)
+
+
+def test_a_nan_printed_as_zero(explain):
+    answer = explain(text(change(healthy(), 41, loss=0.0), NANOGPT))
+    assert answer["gist"] == ("stalled", 41) and "prints a NaN loss as 0.0" in answer["meaning"]
+    answer = explain(text(change(healthy(), 41, loss=0.0, norm=nan), logs.hugging_face))
+    assert answer["gist"] == ("nonfinite", 41) and "zero_loss" in answer["kinds"]
+
+
+def test_a_loss_that_rounding_or_warm_up_holds_still_is_no_stall(explain):
+    fitted = [s._replace(loss=2 * 0.7**s.number) for s in healthy(90)]
+    assert explain(text(fitted, NANOGPT))["verdict"] == "healthy"
+    warm_up = text(change(healthy(), 1, loss=5.9915), METRIC_LOGGER)
+    assert explain(warm_up.replace("lr: 0.000300", "lr: 0.000000"))["verdict"] == "healthy"
+    assert explain(warm_up)["verdict"] == "stalled"
+
+
+def test_a_norm_of_zero_counts_only_if_the_loss_does_not_fall(explain):
+    assert explain(text(change(healthy(), 1, norm=0.0)))["verdict"] == "healthy"
+    assert explain(text(change(healthy(first=5000), 5030, norm=0.0)))["gist"] == ("stalled", 5030)
+
+
+def test_a_spike_is_judged_by_where_the_loss_ends(explain):
+    assert explain(text(jumps(healthy(), 30, 45, to=900)))["verdict"] == "healthy"
+    assert explain(text(jumps(healthy(), 58)))["verdict"] == "unknown"
+    falling = [
+        s._replace(loss=s.loss + 9 * 0.93 ** (s.number - 45)) if s.number > 44 else s for s in healthy()
+    ]
+    assert explain(text(falling))["verdict"] == "unknown"
+
+
+def test_a_slow_climb_is_a_divergence(explain):
+    steps = [s._replace(loss=s.loss + 0.02 * max(0, s.number - 200)) for s in healthy(500)]
+    verdict, step = explain(text(steps))["gist"]
+    assert verdict == "diverged" and 200 <= step <= 250
+
+
+def test_negative_and_near_zero_losses_are_no_fault(explain):
+    assert explain(text([s._replace(loss=s.loss - 8) for s in healthy()], JSON))["verdict"] == "healthy"
+    assert explain(text([s._replace(loss=s.number * 1e-4) for s in healthy()], JSON))["verdict"] == "healthy"
+
+
+def saving_every_20(steps):
+    return "".join(
+        logs.megatron(s) + "\n" + (logs.saved(s.number) if s.number % 20 == 0 else "") for s in steps
+    )
+
+
+@pytest.mark.parametrize(
+    ("steps", "good", "bad"),
+    [
+        (dies(healthy(80), 41), 40, [60, 80]),
+        (dies(healthy(80), 40), 20, [40, 60, 80]),
+        (dies(jumps(healthy(80), 35), 70), 20, [40, 60, 80]),
+    ],
+)
+def test_checkpoints_are_split_where_the_trouble_begins(explain, steps, good, bad):
+    answer = explain(saving_every_20(steps))
+    assert answer["last_good_checkpoint"] == {"step": good, "name": "/ckpt/run", "after_step": good}
+    assert [saved["step"] for saved in answer["untrusted_checkpoints"]] == bad
+
+
+def test_a_resume_from_nan_weights_points_back_to_the_earlier_run(explain):
+    steps = dies(healthy(80), 45)
+    answer = explain(saving_every_20(steps[:65]) + logs.loaded(60) + saving_every_20(steps[60:]))
+    assert answer["last_good_checkpoint"]["step"] == 40
+    assert [saved["step"] for saved in answer["untrusted_checkpoints"]] == [60, 80]
+
+
+def test_overflows_spread_over_the_last_log_interval_are_not_in_a_row(explain):
+    steps = change(healthy(every=1000, first=1000, scale=4096), 60_000, skipped=9)
+    assert explain(text(steps))["verdict"] == "benign_overflow"
+    assert explain(text(change(steps, 60_000, skipped=400, scale=1)))["verdict"] == "scale_collapse"
+
+
+def test_skips_without_a_scaler_are_no_collapse_of_one(explain):
+    steps = change(healthy(first=5000), 5040, norm=nan, skipped=1)
+    assert explain(text(steps))["gist"] == ("nonfinite", 5040)
+
+
+def test_a_patched_run_at_the_minimum_scale_is_left_to_stop_by_itself(explain):
+    steps = change(healthy(scale=1024), 30, scale=1, norm=inf, skipped=1)
+    log = "".join(
+        (logs.skipped_line(s.number) if s.number > 35 else "") + logs.patched(s) + "\n" for s in steps
+    )
+    assert (explain(log)["verdict"], explain(log)["certainly_dead"]) == ("scale_collapse", False)
+
+
+def test_a_norm_that_repeats_means_that_no_update_is_applied(explain):
+    assert explain(text(change(healthy(first=5000), 5030, norm=0.937)))["gist"] == ("stalled", 5030)
+
+
+def test_a_half_line_of_nans_is_no_message(explain):
+    assert explain("nan grad norm nan skipped 0\n" + text(healthy(), NANOGPT))["verdict"] == "healthy"
