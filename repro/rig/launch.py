@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import time
@@ -88,7 +89,8 @@ def run(
         timed_out = _wait(processes, time_limit)
     finally:
         for process in processes:
-            process.kill()
+            process.send_signal(signal.SIGABRT)  # one that is still running logs where it is, and dies
+        for process in processes:
             process.wait()
     ended = [Rank.read(out, rank, process.returncode) for rank, process in enumerate(processes)]
     return Result(ended, checkpoints, timed_out)

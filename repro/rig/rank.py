@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import faulthandler
 import os
 import pickle
+import resource
 import runpy
 import sys
 import traceback
@@ -33,6 +35,8 @@ def train(job: Job, recorder: Recorder) -> None:
 
 
 def main() -> None:
+    faulthandler.enable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     job = pickle.loads(Path("job.pickle").read_bytes())
     recorder = Recorder(job, int(os.environ["RANK"]))
     code = 0

@@ -14,7 +14,8 @@ def train(tmp_path_factory):
         words = args.split() + (["--load", load] if load else [])
         key = repr((checkout, words, sorted(settings.items())))
         if key not in finished:
-            finished[key] = run(checkout, tmp_path_factory.mktemp("run"), args=words, **settings)
+            out = tmp_path_factory.mktemp("run")
+            finished[key] = run(checkout, out, args=words, time_limit=90, **settings)
         result = finished[key]
         assert not result.timed_out and (result.ok or may_fail), result.tail()
         return result
