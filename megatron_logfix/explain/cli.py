@@ -24,13 +24,20 @@ PROGRESS_SECONDS = 0.5
 def main(argv: Sequence[str] | None = None) -> int:
     args = _arguments(argv)
     try:
-        with ExitStack() as stack:
-            diagnosis = _diagnose(args.logs, args.follow, stack)
-            answer = diagnosis.as_dict()
+        return _explain(args)
     except Unreadable as error:
         return _fail(str(error))
     except KeyboardInterrupt:
         return 130
+    except Exception:  # Python would exit with 1, on which a job script cancels the run
+        sys.excepthook(*sys.exc_info())
+        return _fail("this is a bug in explain, and says nothing about the run")
+
+
+def _explain(args: argparse.Namespace) -> int:
+    with ExitStack() as stack:
+        diagnosis = _diagnose(args.logs, args.follow, stack)
+        answer = diagnosis.as_dict()
     _print(json.dumps(answer, indent=2) if args.json else render(answer))
     if args.plot:
         from .plot import draw

@@ -10,6 +10,7 @@ from .reading.reader import Reader
 from .reading.runs import runs_of
 from .records import Run
 from .rules.judge import judge
+from .rules.nonfinite import bad_loss
 from .rules.trouble import BROKEN, Trouble, count
 from .wording import ADVICE, MISLEADING
 
@@ -44,7 +45,7 @@ class Diagnosis:
         """The answer, as `--json` prints it."""
         trouble = self.judgement.trouble
         onset = _onset(self.run, trouble if self.verdict in BROKEN else None)
-        rule = trouble.rule if trouble else "no records" if self.verdict == "unknown" else self.verdict
+        rule = trouble.rule if trouble else self._rule_without_trouble()
         trusted = [saved for saved in self.checkpoints if saved.trusted]
         return {
             "verdict": self.verdict,
@@ -61,6 +62,13 @@ class Diagnosis:
             "untrusted_checkpoints": [saved.as_dict() for saved in self.checkpoints if not saved.trusted],
             "findings": self._findings(),
         }
+
+    def _rule_without_trouble(self) -> str:
+        if self.verdict != "benign_overflow":
+            return "no records" if self.verdict == "unknown" else self.verdict
+        kinds = {event.kind for event in (*self.judgement.skips, *self.run.events)}
+        nan_loss = "overflow" not in kinds and any(bad_loss(self.run, row) for row in self.judgement.passing)
+        return "survived" if nan_loss or kinds & {"skipped", "applied", "nonfinite"} else self.verdict
 
     def _overview(self) -> str:
         run = self.run

@@ -27,6 +27,11 @@ ADVICE = {
         "skips a step that overflows, and lowers the scale.",
         "Nothing, unless the bad steps become more frequent.",
     ),
+    "survived": (
+        "Good steps followed the bad ones, so the NaN or inf did not stay in the weights.",
+        "Nothing is lost. If it keeps happening, look at the batches of those steps; a `[logfix]` line "
+        "says where each arose.",
+    ),
     "no records": (
         "No line has a training step with a loss, a grad norm or a count of skipped steps.",
         "Check that this is the right file. Megatron prints its steps on the last rank, and only after "

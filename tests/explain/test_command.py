@@ -188,3 +188,9 @@ def test_follow_starts_over_when_the_file_is_cut(follow, write):
     Path(path).write_text(text(dies(healthy(20), 5)))
     assert process.wait() == 1
     assert "begins at step 5." in process.stdout.read()
+
+
+def test_a_fault_of_our_own_does_not_exit_as_a_broken_run(write, monkeypatch, capsys):
+    monkeypatch.setattr(cli, "Diagnosis", lambda reader: 1 / 0)
+    assert main(["explain", write(DEAD)]) == 2
+    assert "ZeroDivisionError" in capsys.readouterr().err

@@ -111,3 +111,8 @@ def test_evaluation_alone_is_not_called_healthy(explain):
     assert (
         explain(text(healthy(), lambda s: f"step:{s.number} val_loss:{s.loss:.4f}"))["verdict"] == "unknown"
     )
+
+
+def test_steps_written_as_floats(explain):
+    log = text(dies(healthy(), 41), lambda s: FORMATS["json lines"](s._replace(number=float(s.number))))
+    assert explain(log)["gist"] == ("nonfinite", 41)

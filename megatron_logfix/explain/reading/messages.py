@@ -58,7 +58,7 @@ MESSAGES: tuple[tuple[str, ...], ...] = (
     ("error", r"floatingpointerror|nanlossduringtraining|nanlosserror"),
     ("nonfinite", _NONFINITE),
     ("crash", r"\b[a-z.]{1,60}error: "),
-    ("", r"\bwill (?:be )?save|\bfailed\b|\bnot sav|\bdelet|\bremov"),
+    ("", r"\bwill (?:be )?save|\bfailed\b|\bnot sav|\bdelet|\bremov|sav.{0,300}\.(?:json|yaml|txt|png)\b"),
     ("checkpoint", r"\bsav(?:ed|ing)\b", r"checkpoint|ckpt|\.pth?\b|global_step0|saving (?:model|state)"),
     (
         "start",

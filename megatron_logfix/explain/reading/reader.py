@@ -16,6 +16,7 @@ from .sources import Source, Sources, split_lines
 _EVERY_ONE_COUNTS = ("overflow", "skipped", "applied")
 _BEFORE = (-1, -2, -3)
 _AROUND_A_PRINT = (1, 2, 3, *_BEFORE)  # after a print, a bar is drawn again at the same count
+STOP_MESSAGE_LINES = 8  # the lines after `TrainingDiverged:` are free text
 IDLE_LR = 1e-7  # at a last learning rate below this, a stream has the trait `idle`
 
 
@@ -96,7 +97,11 @@ class Reader:
                 self._add_event(event)
 
     def _add_event(self, event: Event) -> None:
-        """Keep it, unless it only says again what was said since the last record."""
+        """Keep it, unless it only repeats what was said since the last record, or is part of a stop."""
+        stop = self._last_event.get("stopped")
+        in_stop = stop is not None and self._last_record < stop.place > event.place - STOP_MESSAGE_LINES
+        if in_stop and event.kind in ("checkpoint", *_EVERY_ONE_COUNTS):
+            return
         last = self._last_event.get(event.kind)
         repeated = last is not None and last.place > self._last_record and last[1:] == event[1:]
         if not repeated or (event.kind in _EVERY_ONE_COUNTS and event.step is None):

@@ -61,7 +61,8 @@ def _training_streams(streams: dict[Stream, Records]) -> list[Stream]:
         else:
             others = (streams[other].place for other in chosen)
             alone = all(place[0] > other[-1] or place[-1] < other[0] for other in others)
-            wanted = alone and placed and enough and bool(stream.loss) and not stream.evaluation
+            moves = alone and len(set(zip(streams[stream].epoch, streams[stream].step))) >= FEWEST_RECORDS
+            wanted = placed and moves and bool(stream.loss) and not stream.evaluation
         if wanted:
             chosen.append(stream)
     return sorted(chosen, key=lambda stream: streams[stream].place[0])
@@ -75,9 +76,9 @@ def _counted_skips(reader: Reader) -> Iterator[Event]:
     last_step = total = 0.0
     for index, (place, step, skipped) in enumerate(zip(counter.place, counter.step, counter.skipped)):
         total = 0 if step < last_step else total
-        resumed = (index == 0 or step < last_step) and step > 10 * max(skipped, 10)
+        resumed = (index == 0 or step < last_step) and step > max(2 * skipped, 20)
         if total < skipped < math.inf:
-            if not resumed:  # else the count was loaded with the checkpoint
+            if not resumed:  # else they were skipped at some time before the log begins
                 yield Event(int(place), "overflow", steps=int(skipped - total))
             total = skipped
         last_step = step

@@ -148,7 +148,7 @@ def _fields(text: str) -> Iterator[_Field]:
         end = value.end()
         if value["total"] and (not found or found.field not in ("step", "epoch")):
             found = None if _CLOCK.match(text, end) else Meaning("step", "counter", 99)
-        if found is None or (found.field == "step" and not value["whole"]):
+        if found is None or (found.field == "step" and not (value["whole"] or _is_float_count(value))):
             continue
         if found.field == "epoch" and (
             value["bad"] or (found.name.startswith("train") and not _counts(value))
@@ -156,6 +156,12 @@ def _fields(text: str) -> Iterator[_Field]:
             continue
         name = label[1].split(" ", 1)[0]
         yield _Field(found, value.start() - label.start(1) - len(name), value)
+
+
+def _is_float_count(value: re.Match[str]) -> bool:
+    """As in `"step": 20.0`. Outside a dictionary, such a number is a timer's."""
+    quoted = value.string[max(0, value.start() - 4) : value.start()].rstrip().endswith(('":', "':"))
+    return quoted and value[0].endswith("0.0")
 
 
 def _counts(value: re.Match[str]) -> bool:

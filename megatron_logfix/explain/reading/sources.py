@@ -36,6 +36,7 @@ class Source:
         self.cut_short = False
         self.closed = False  # whether a followed pipe has ended
         self._rest: list[bytes] = []
+        self._reread: dict[int, bytes] = {}
         try:
             self._raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))  # noqa: SIM115
         except OSError as error:
@@ -115,9 +116,11 @@ class Source:
         return cut
 
     def reread(self, offset: int, size: int) -> bytes:
-        """For quoting, once the reading is over."""
-        self._kept.seek(offset)
-        return self._kept.read(size)
+        """For quoting, once the reading is over. Going back in a gzip file means unpacking it again."""
+        if offset not in self._reread:
+            self._kept.seek(offset)
+            self._reread[offset] = self._kept.read(size)
+        return self._reread[offset]
 
 
 class _Block(NamedTuple):

@@ -3,69 +3,68 @@
 from __future__ import annotations
 
 import math
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
 from ..records import Run
-from .nonfinite import bad_loss
 from .trouble import Trouble, count, final_streak, from_record, jitter, median
 
 LASTING_RECORDS = 8
 LASTING_STEPS = 200
-WIDEST_WINDOW = 25
-MOST_WINDOWS = 400
+WIDEST_WINDOW = 100
+NARROW_WINDOW = 3
+MOST_WINDOWS = 200
+
+
+class _Best(NamedTuple):
+    """The lowest level of the loss. A level is the median of a window of records."""
+
+    level: float
+    at: int
+    start: float  # the first level
+    noise: float
+    width: int  # of a window
+
+
+class _Rise(NamedTuple):
+    first: int  # from here on, the loss is above `high`
+    high: float
+    mild: bool
 
 
 def diverged(run: Run) -> Trouble | None:
-    rows, losses = _usable_losses(run)
-    own = len(losses)
-    losses = [*run.inherited, *losses] if run.inherited else losses
+    rows, own = _usable_losses(run)
+    losses = [*run.inherited, *own] if run.inherited else own
     if not own or len(losses) < 2:
         return None
     width = min(max(1, len(losses) // 8), WIDEST_WINDOW)
-    stride = max(width, len(losses) // MOST_WINDOWS)
-    levels = {at: median(losses[at : at + width]) for at in range(0, len(losses) - width + 1, stride)}
-    best_at = min(levels, key=levels.__getitem__)
-    best, start = levels[best_at], levels[0]
-    if run.step(1) == 2 and 0 < losses[0] < best / 2 and best > 0.9 * start:
-        best, best_at, start = losses[0], 0, losses[0]  # the very first update did the damage
-    noise = jitter(losses[max(0, best_at - 20) : best_at + width + 20]) if len(losses) > 3 else 0.0
-    rise = _telling_rise(start, best)
+    best = _best(losses, width, logs_first_update=run.step(1) == 2)
+    rises = [(best, _rise_of_records(losses, best)), (best, _rise_of_level(losses, best))]
+    if width > NARROW_WINDOW:  # the good stretch may be shorter than one window
+        early = _best(losses[: 2 * width], NARROW_WINDOW, logs_first_update=False)
+        rise = _rise_of_records(losses, early)
+        rises.insert(0, (early, rise if rise and rise.first < 2 * width else None))
+    troubles = [_judge(run, rows, losses, base, rise) for base, rise in rises if rise]
+    return min(filter(None, troubles), key=lambda trouble: trouble.verdict == "unknown", default=None)
 
-    high = best + max(rise, 4.5 * noise)
-    first = final_streak(len(losses), lambda at: median(losses[max(0, at - 1) : at + 2]) > high)
-    level = median(losses[-width:])
-    if first == len(losses) or losses[-1] <= high:
-        # In a noisy loss no single record stands out, but the level does.
-        if (
-            level - best <= max(0.6 * rise, 2.5 * noise)
-            or min(losses[-1], median(losses[-3:])) < (best + level) / 2
-        ):
-            return None
-        high = best + 0.6 * (level - best)
-        first = final_streak(len(losses), lambda at: median(losses[at : at + width]) > high)
-        mild = level - best < rise
-    else:
-        mild = False
-    raised = losses[min(first, len(losses) - 1) :]
-    near = best + (high - best) / 4
-    onset = final_streak(min(first + 1, len(losses)), lambda at: losses[at] > near)
-    onset = max(onset, first - 10 * width)
-    index = rows[min(max(0, onset - (len(losses) - own)), own - 1)]
-    length = len(losses) - onset
 
-    end = median(raised[-3:])
-    summary = (
-        f"the loss rose from {best:.4g} and ends at {end:.4g}, {count(len(run) - index, 'record')} later"
-    )
-    lasting = len(raised) >= LASTING_RECORDS or (
-        length >= 3 and len(raised) >= 2 and run.steps_between(index, rows[-1]) >= LASTING_STEPS
-    )
-    if _has_recovered_from(losses[best_at:onset], raised, high):
+def _judge(
+    run: Run, rows: Sequence[int], losses: Sequence[float], best: _Best, rise: _Rise
+) -> Trouble | None:
+    raised = losses[rise.first :]
+    near = best.level + (rise.high - best.level) / 4
+    onset = max(final_streak(rise.first, lambda at: losses[at] > near), rise.first - 10 * best.width)
+    if _has_recovered_from(losses[best.at : onset], raised, rise.high):
         return None
-    exploded = len(raised) >= 3 and min(raised[-3:]) > 10 * max(abs(start), abs(best), 1)
-    if mild or not (lasting or exploded) or (_recovering(raised, best) and not (exploded and lasting)):
-        return from_record(run, index, "unknown", "spike", summary)
-    return from_record(run, index, "diverged", "diverged", summary)
+
+    row = rows[max(0, onset - len(run.inherited))]
+    later = count(len(run) - row, "record")
+    summary = f"the loss rose from {best.level:.4g} and stands at {median(raised[-3:]):.4g} after {later}"
+    long = len(raised) >= 2 and len(losses) - onset >= 3 and run.steps_between(row, rows[-1]) >= LASTING_STEPS
+    lasting = long or len(raised) >= LASTING_RECORDS
+    exploded = len(raised) >= 3 and min(raised[-3:]) > 10 * max(abs(best.start), abs(best.level), 1)
+    if (lasting and exploded) or ((lasting or exploded) and not rise.mild and not _recovering(raised, best)):
+        return from_record(run, row, "diverged", "diverged", summary)
+    return from_record(run, row, "unknown", "spike", summary)
 
 
 def _usable_losses(run: Run) -> tuple[Sequence[int], Sequence[float]]:
@@ -75,26 +74,70 @@ def _usable_losses(run: Run) -> tuple[Sequence[int], Sequence[float]]:
         return (), ()
     if math.isfinite(sum(losses)) and all(losses):
         return range(len(run)), losses
-    rows = [row for row, loss in enumerate(losses) if loss and math.isfinite(loss) and not bad_loss(run, row)]
+    rows = [row for row, loss in enumerate(losses) if loss and math.isfinite(loss)]
     return rows, [losses[row] for row in rows]
 
 
-def _telling_rise(start: float, best: float) -> float:
+def _best(losses: Sequence[float], width: int, logs_first_update: bool) -> _Best:
+    stride = max(width, len(losses) // MOST_WINDOWS)
+    levels = {at: median(losses[at : at + width]) for at in range(0, len(losses) - width + 1, stride)}
+    at = min(levels, key=levels.__getitem__)
+    level, start = levels[at], levels[0]
+    if logs_first_update and 0 < losses[0] < level / 2 and level > 0.9 * start:
+        level, at, start = losses[0], 0, losses[0]  # the very first update did the damage
+    noise = jitter(losses[max(0, at - 20) : at + width + 20]) if len(losses) > 3 else 0.0
+    if 3 < len(losses) < 3 * LASTING_RECORDS:  # too few for the small changes alone to be a fair measure
+        changes = [abs(after - before) for before, after in zip(losses, losses[1:])]
+        noise = max(noise, min(median(changes), 0.15 * abs(level)))
+    return _Best(level, at, start, min(noise, max(abs(start), abs(level))), width)
+
+
+def _telling_rise(best: _Best) -> float:
     """Half as much again as the best level, and a fair part of what training had gained."""
-    gain, size = start - best, abs(best)
-    if abs(start) < 0.01 or start * best <= 0:  # near 0, as in reinforcement learning, ratios mean nothing
+    gain, size = best.start - best.level, abs(best.level)
+    if abs(best.start) < 0.01 or best.start * best.level <= 0:  # near 0, ratios mean nothing
         return max(1.0, 0.5 * size, 0.5 * gain)
     if 0.15 * size <= 0.8 * gain < 0.5 * size:  # little was gained, and nearly all of it is lost again
         return 0.8 * gain
-    return max(0.5 * size, min(0.2 * gain, math.sqrt(start * best) - size))
+    return max(0.5 * size, min(0.2 * gain, math.sqrt(best.start * best.level) - size))
 
 
-def _recovering(raised: Sequence[float], best: float) -> bool:
-    """Whether the last quarter has closed a tenth of the gap that the quarter before it had."""
+def _rise_of_records(losses: Sequence[float], best: _Best) -> _Rise | None:
+    """The last records stand out from the noise, one by one."""
+    high = best.level + max(_telling_rise(best), 4.5 * best.noise)
+    if losses[-1] <= high:
+        return None
+    first = final_streak(
+        len(losses), lambda at: losses[at] > high or (at > 0 and median(losses[at - 1 : at + 2]) > high)
+    )
+    return _Rise(first, high, mild=False)
+
+
+def _rise_of_level(losses: Sequence[float], best: _Best) -> _Rise | None:
+    """No single record stands out, but the last level does."""
+    width, telling = min(max(best.width, NARROW_WINDOW), len(losses)), _telling_rise(best)
+    rise = median(losses[-width:]) - best.level
+    if best.width == 1:  # the best level is one lucky record, so go by the lowest of the last few too
+        rise = min(losses[-width:]) - best.level
+    if rise <= max(0.6 * telling, best.noise * min(2.5, 9 / math.sqrt(best.width))):
+        return None
+    if min(losses[-1] + 2 * best.noise, median(losses[-3:]) + best.noise) < best.level + rise / 2:
+        return None  # a spike that filled the window, and is over
+    high, first = best.level + 0.6 * rise, len(losses) - width
+    while first >= width and median(losses[first - width : first]) > high:
+        first -= width
+    return _Rise(first, high, mild=rise < telling)
+
+
+def _recovering(raised: Sequence[float], best: _Best) -> bool:
+    """Whether the last quarter has closed a tenth of the gap, or the last five records fall steadily."""
     quarter = max(1, len(raised) // 4)
     last, before = median(raised[-quarter:]), median(raised[-2 * quarter : -quarter] or raised)
-    noise = 3 * jitter(raised[-2 * quarter :]) / math.sqrt(quarter) if quarter > 1 else 0.2 * (before - best)
-    return before - last > max(0.1 * (before - best), noise)
+    gap = before - best.level
+    noise = 3 * jitter(raised[-2 * quarter :]) / math.sqrt(quarter) if quarter > 1 else 0.2 * gap
+    tail = raised[-5:]
+    steady = len(tail) == 5 and list(tail) == sorted(tail, reverse=True) and tail[0] - tail[-1] > 0.2 * gap
+    return steady or before - last > max(0.1 * gap, noise)
 
 
 def _has_recovered_from(earlier: Sequence[float], raised: Sequence[float], high: float) -> bool:

@@ -40,6 +40,7 @@ def judge(run: Run) -> Judgement:
         stalled(run),
         nonfinite.lasting_norm(run, chain),
         nonfinite.lasting_skips(run, chain),
+        nonfinite.frequent(run, skips),
     ]
     troubles = [trouble for trouble in found if trouble]
     broken = [trouble for trouble in troubles if trouble.verdict in BROKEN]

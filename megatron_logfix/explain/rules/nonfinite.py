@@ -6,7 +6,7 @@ import math
 
 from ..records import Event, Run
 from .skips import Chain
-from .trouble import Trouble, count, falls, final_streak, from_event, from_record
+from .trouble import Trouble, count, falls, final_streak, from_event, from_record, to_the_end
 
 LASTING = 3  # records
 LASTING_NORM = 5  # records, while the loss is still finite
@@ -50,7 +50,7 @@ def lasting_loss(run: Run, chain: Chain | None) -> Trouble | None:
     value = run.records.loss[-1]
     state = "is missing" if hidden else "is printed as 0" if value == 0 else f"is {value}"
     norm = f" and the grad norm is {run.records.norm[-1]}" if bad_norm(run, end - 1) else ""
-    summary = f"the loss {state}{norm} to the end of the log ({count(length, 'record')})"
+    summary = f"the loss {state}{norm} {to_the_end(run, first)}"
     skipped = chain is not None and chain.length >= min(length, LASTING)
     if (skipped and length < LASTING) or (length < LASTING and _came_back(run, first, length)):
         return from_record(run, first, "unknown", "too early", summary)
@@ -120,12 +120,10 @@ def lasting_norm(run: Run, chain: Chain | None) -> Trouble | None:
         first = final_streak(end, lambda index: records.norm[index] == last)
         if end - first < LASTING:
             return None
-        summary = (
-            f"the grad norm is fixed at {last:.3f} to the end of the log ({count(end - first, 'record')})"
-        )
+        summary = f"the grad norm is fixed at {last:.3f} {to_the_end(run, first)}"
     else:
         first = final_streak(end, lambda index: bad_norm(run, index))
-        summary = f"the grad norm is {last} to the end of the log ({count(end - first, 'record')})"
+        summary = f"the grad norm is {last} {to_the_end(run, first)}"
     if first == end or (run.has_loss and falls(records.loss[first:])):
         return None
     scaler_copes = records.scale[-1] > 1 and records.scale[-1] >= records.scale[first] / 4
@@ -156,6 +154,9 @@ def reported(run: Run, chain: Chain | None) -> Trouble | None:
     summary = "the run stopped on a NaN or inf" if fatal else "the log ends with a report of a NaN or inf"
     trouble = from_event(run, event, "nonfinite", "error", summary, certain=bool(fatal))
     step = next((other.step for other in late if other.step is not None), None)
+    last = run.step(len(run) - 1)
+    if "megatron" in run.traits and len(run) > 1 and run.interval == 1 and last and step == last + 2:
+        step = last + 1  # every step is logged, and some NVIDIA releases count one ahead in this message
     return trouble._replace(step=step, certain=trouble.certain and trouble.row == len(run))
 
 
@@ -170,6 +171,7 @@ def _stopped(run: Run, stop: Event, chain: Chain | None) -> Trouble:
     summary = "too many steps in a row were skipped, so the run was stopped"
     trouble = from_event(run, first, "scale_collapse" if collapsed else "nonfinite", "stopped", summary, True)
     step = next((event.step for event in run.of_kind("first bad") if event.place >= stop.place), first.step)
+    step = first.step if collapsed else step  # the message leaves out the overflows above the minimum
     return trouble._replace(step=step, evidence=[*trouble.evidence, stop.place], weights_intact=True)
 
 
@@ -191,3 +193,13 @@ def lasting_skips(run: Run, chain: Chain | None) -> Trouble | None:
         summary = "the last evaluation is not finite, and no training loss is printed"
         return from_event(run, evaluations[0], "nonfinite", "nonfinite", summary)
     return None
+
+
+def frequent(run: Run, skips: list[Event]) -> Trouble | None:
+    """The loss keeps coming back, but most of the last records are not finite, and nothing shows a skip."""
+    recent = range(max(0, len(run) - 2 * CERTAIN), len(run))
+    bad = [index for index in recent if bad_loss(run, index)]
+    if skips or run.of_kind("applied") or len(bad) < LASTING_NORM or 2 * len(bad) <= len(recent):
+        return None
+    summary = f"the loss is not finite in {len(bad)} of the last {len(recent)} records"
+    return from_record(run, bad[0], "unknown", "too early", summary)

@@ -11,6 +11,7 @@ from .trouble import Trouble, count, from_event, jitter, median
 HARMLESS_IN_A_ROW = 3
 FATAL_IN_A_ROW = 7
 LONGEST_SEARCH = 32  # enough halvings to come down from 2^32, the highest usual start, to 1
+USUAL_START = 2**16
 USELESS_SCALE = 1e-4  # fairseq gives up here; below it, most fp16 gradients round to zero
 CERTAIN_AT_FLOOR = 10
 
@@ -35,7 +36,7 @@ def endless_overflow(run: Run, chain: Chain | None) -> Trouble | None:
     floored = [skip.scale for skip in chain.skips[-HARMLESS_IN_A_ROW:]] == [1] * HARMLESS_IN_A_ROW
     if searching and not _search_ended(run, chain):
         verdict, rule = "unknown", "search"
-    elif chain.length >= FATAL_IN_A_ROW and not searching or floored:
+    elif floored or (chain.length >= FATAL_IN_A_ROW and not searching and (chain.scale or 0) < USUAL_START):
         verdict, rule = "scale_collapse", "collapse"
     elif searching or (chain.length <= HARMLESS_IN_A_ROW and (run.has_loss or not chain.at_floor)):
         return None

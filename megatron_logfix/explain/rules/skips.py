@@ -72,7 +72,10 @@ def final_chain(run: Run, skips: list[Event]) -> Chain | None:
     if not at_floor and _last_interval_has_room(run, chain):
         return None
     scale = next((skip.scale for skip in reversed(chain) if skip.scale is not None), None)
-    from_start = run.index_at(chain[0].place) == 0 and (chain[0].scale or 0) >= (skips[0].scale or 0)
+    before = run.index_at(chain[0].place)
+    from_start = (before == 0 or run.step(before - 1) == 0 == before - 1) and (chain[0].scale or 0) >= (
+        skips[0].scale or 0
+    )
     return Chain(chain, length, scale, at_floor, from_start)
 
 

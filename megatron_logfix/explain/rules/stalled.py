@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from ...stall import STALL_STEPS, StallWatch
+from ...stall import STALL_STEPS, STALL_STEPS_BOTH, StallWatch
 from ..records import Run
 from .nonfinite import bad_loss, bad_norm, is_sentinel
-from .trouble import Trouble, count, falls, final_streak, from_record, median
+from .trouble import Trouble, falls, final_streak, from_record, median, to_the_end
 
 CONVERGED = 0.01  # a loss that was already below this may well round to 0
 
@@ -18,9 +18,7 @@ def stalled(run: Run) -> Trouble | None:
         norm = run.records.norm[index]  # one that is absent or not finite does not move either
         watch.observe(run.records.loss[index] if run.has_loss else None, -1 if bad_norm(run, index) else norm)
     frozen = _frozen_loss(run) if watch.loss_frozen else None
-    return (
-        frozen or (_zero_norm(run) if watch.norm_at_zero else None) or _sudden_zero(run) or _stale_norm(run)
-    )
+    return frozen or _zero_norm(run, watch.norm_at_zero) or _sudden_zero(run) or _stale_norm(run)
 
 
 def _frozen_loss(run: Run) -> Trouble | None:
@@ -30,7 +28,7 @@ def _frozen_loss(run: Run) -> Trouble | None:
     length = len(run) - first
     before = [loss for loss in losses[max(0, first - 5) : first] if math.isfinite(loss)]
     norm_moves = len({norm for norm in norms[-5:] if math.isfinite(norm)}) > 1
-    summary = f"the loss is exactly {value:.7g} to the end of the log ({count(length, 'record')})"
+    summary = f"the loss is exactly {value:.7g} {to_the_end(run, first)}"
 
     if value == 0:
         if before and abs(median(before)) < CONVERGED:
@@ -55,17 +53,21 @@ def _rounding_hides_change(value: float, before: list[float]) -> bool:
     return median([abs(loss - value) for loss in before]) <= 5 * 10**-decimals
 
 
-def _zero_norm(run: Run) -> Trouble | None:
+def _zero_norm(run: Run, stuck: bool) -> Trouble | None:
     """A small norm prints as 0.000 too, so it counts only if it fell there, and the loss does not fall."""
     norms, losses = run.records.norm, run.records.loss
     first = final_streak(len(run), lambda index: norms[index] == 0 or bad_norm(run, index))
+    if not stuck and (not first or norms[first:].count(0) < STALL_STEPS_BOTH):
+        return None
     if run.has_loss and (falls(losses[first:]) or abs(losses[-1]) < CONVERGED):
         return None
-    summary = f"the grad norm is 0 to the end of the log ({count(len(run) - first, 'record')})"
+    summary = f"the grad norm is 0 {to_the_end(run, first)}"
     if first == 0 and not bad_norm(run, 0):
         return from_record(run, 0, "unknown", "zero norm", f"{summary}, and the loss does not fall")
     if first and 0 < median(norms[max(0, first - 5) : first]) < 0.003:
         return None
+    if not stuck and run.steps_between(first, len(run) - 1) < STALL_STEPS:
+        return from_record(run, first, "unknown", "too early", summary)
     return from_record(run, first, "stalled", "frozen", summary)
 
 
@@ -74,9 +76,11 @@ def _sudden_zero(run: Run) -> Trouble | None:
     losses = run.records.loss
     first = final_streak(len(run), lambda index: losses[index] == 0) if run.has_loss else len(run)
     length = len(run) - first
-    if length < 2 or 0 in losses[:first] or (first and abs(median(losses[:first][-5:])) < CONVERGED):
+    if not length or 0 in losses[:first] or (first and abs(median(losses[:first][-5:])) < CONVERGED):
         return None
-    summary = f"the loss is exactly 0 to the end of the log ({count(length, 'record')})"
+    summary = f"the loss is exactly 0 {to_the_end(run, first)}"
+    if length == 1:
+        return from_record(run, first, "unknown", "too early", summary)
     if not first and len(set(run.records.norm)) > 1:
         return from_record(run, first, "unknown", "zero objective", f"{summary}, but the grad norm moves")
     return from_record(run, first, "stalled", "zero loss", summary)
@@ -100,5 +104,5 @@ def _stale_norm(run: Run) -> Trouble | None:
         or falls(run.records.loss[first:])
     ):
         return None
-    summary = f"the grad norm is exactly {norms[-1]:.7g} to the end of the log ({count(len(run) - first, 'record')})"
+    summary = f"the grad norm is exactly {norms[-1]:.7g} {to_the_end(run, first)}"
     return from_record(run, first, "stalled", "frozen", summary)

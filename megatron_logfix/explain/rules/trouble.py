@@ -70,3 +70,7 @@ def falls(losses: Sequence[float]) -> bool:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def to_the_end(run: Run, first: int) -> str:
+    return f"to the end of the log ({count(len(run) - first, 'record')})"
