@@ -1,4 +1,4 @@
-"""Makes the CPU pass for a GPU, gloo for NCCL, and torch for apex, in the eyes of a fork."""
+"""Makes the CPU pass for a GPU, and gloo for NCCL, in the eyes of a fork."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from repro.rig.job import Job
-from repro.rig.stubs import IdleStream, nothing, stub_module
+from repro.rig.stubs import IdleStream, nothing
 
 _FACTORIES = """arange as_tensor empty empty_like eye full full_like ones ones_like rand randint randn tensor
     zeros zeros_like"""
@@ -111,36 +111,3 @@ def _on_cpu(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return function(*args, **kwargs)
 
     return on_cpu
-
-
-class FusedAdam(torch.optim.AdamW):
-    def __init__(self, params: Any, adam_w_mode: bool = True, **settings: Any) -> None:
-        super().__init__(params, **settings)
-
-
-class FusedLayerNormAffineFunction:
-    @staticmethod
-    def apply(x: Tensor, weight: Tensor, bias: Tensor, shape: Any, eps: float, *unused: Any) -> Tensor:
-        return torch.nn.functional.layer_norm(x, shape, weight, bias, eps)
-
-
-def fake_apex() -> None:
-    def l2norm(overflow: Tensor, lists: list[list[Tensor]], per_tensor: bool) -> tuple[Tensor, None]:
-        # In fp32, like the kernel: finite gradients of 1e25 have a norm of inf.
-        return sum((tensor.float().square().sum() for tensor in lists[0]), torch.zeros(1)).sqrt(), None
-
-    def scale(overflow: Tensor, lists: list[list[Tensor]], factor: float) -> None:
-        sources, targets = lists
-        for source, target in zip(sources, targets):
-            target.copy_(source * factor)
-
-    stub_module("amp_C", multi_tensor_l2norm=l2norm, multi_tensor_scale=scale)
-    stub_module("apex")
-    stub_module("apex.multi_tensor_apply", multi_tensor_applier=lambda kernel, *args: kernel(*args))
-    stub_module("apex.optimizers", FusedAdam=FusedAdam, FusedSGD=torch.optim.SGD)
-    stub_module("apex.normalization", MixedFusedRMSNorm=torch.nn.RMSNorm)
-    stub_module(
-        "apex.normalization.fused_layer_norm", FusedLayerNormAffineFunction=FusedLayerNormAffineFunction
-    )
-    stub_module("fused_layer_norm_cuda")
-    stub_module("fused_mix_prec_layer_norm_cuda")

@@ -19,7 +19,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import MagicMock
 
-from repro.rig import fake_cuda
+from repro.rig import fake_apex, fake_cuda
 from repro.rig.job import Job
 from repro.rig.stubs import nothing, stub_module
 
@@ -33,7 +33,7 @@ def before_import(job: Job) -> None:
         _stub_triton()
         vars(typing).setdefault("override", import_module("typing_extensions").override)  # new in Python 3.12
     else:
-        fake_cuda.fake_apex()
+        fake_apex.install()
     if job.fork.deepspeed:
         import_module("repro.rig.deepspeed_cpu").prepare()
     fake_cuda.fake_cuda(job.ranks)
@@ -77,7 +77,7 @@ def after_import(job: Job, training: Any) -> None:
     if job.fork.core:
         fake_cuda.fake_streams()
     if name in ("bigscience", "epfllm"):
-        layer_norm = fake_cuda.FusedLayerNormAffineFunction
+        layer_norm = fake_apex.FusedLayerNormAffineFunction
         _override("megatron.model.fused_layer_norm", FusedLayerNormAffineFunction=layer_norm)
     if name == "bigscience":
         _mend_bigscience(job)

@@ -112,6 +112,7 @@ def _optimizer_tensors(optimizer: Any) -> list[Tensor]:
     if hasattr(optimizer, "optimizer"):
         return _optimizer_tensors(optimizer.optimizer)
     tensors = [weight for group in optimizer.param_groups for weight in group["params"]]
+    tensors += [torch.as_tensor(group["step"]) for group in optimizer.param_groups if "step" in group]
     for weight, state in optimizer.state.items():
         tensors += [weight, *map(torch.as_tensor, state.values())]
     return tensors
