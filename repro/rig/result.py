@@ -19,6 +19,7 @@ class Step:
     lr: float  # the rest is read off the model and the optimizer, after the step
     cpu_seconds: float
     wall_seconds: float
+    engine_norm: float | None  # what a DeepSpeed engine's `get_global_grad_norm()` says
     weights: str | None = None  # hashes
     optimizer: str | None = None  # of the master weights, the moments and the step counts
     rng: str | None = None

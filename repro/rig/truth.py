@@ -18,6 +18,7 @@ from torch import Tensor
 from repro.rig.faults import model_fault
 from repro.rig.job import Job
 from repro.rig.result import Step, truth_path
+from repro.rig.stubs import nothing
 
 
 class Recorder:
@@ -44,7 +45,7 @@ class Recorder:
         @functools.wraps(original)
         def train_step(*args: Any, **kwargs: Any) -> Any:
             given = signature.bind(*args, **kwargs).arguments
-            model = given["model"][0] if isinstance(given["model"], list) else given["model"]
+            chunks = given["model"] if isinstance(given["model"], list) else [given["model"]]
             if self.iteration is None:
                 neox = given.get("neox_args")
                 # The steps that a resumed run has behind it.
@@ -54,18 +55,20 @@ class Recorder:
                 self.writer = neox.tensorboard_writer if neox else training.get_tensorboard_writer()
             self.iteration += 1
             returned: tuple[Any, ...] = ({}, None)
-            with model_fault(self.job, model, self.iteration, self.rank):
+            with model_fault(self.job, chunks[0], self.iteration, self.rank):
                 cpu, wall = time.process_time(), time.perf_counter()
                 try:
                     returned = original(*args, **kwargs)
                     return returned
                 finally:
                     cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
-                    self._record(returned, given["model"], given["optimizer"], cpu, wall)
+                    self._record(returned, chunks, given["optimizer"], cpu, wall)
 
         training.train_step = train_step
 
-    def _record(self, returned: tuple[Any, ...], model: Any, optimizer: Any, cpu: float, wall: float) -> None:
+    def _record(
+        self, returned: tuple[Any, ...], chunks: Any, optimizer: Any, cpu: float, wall: float
+    ) -> None:
         assert self.iteration is not None
         losses, skipped, *rest = returned
         norm = rest[3 if self.job.fork.core else 0] if rest else None
@@ -73,16 +76,16 @@ class Recorder:
             iteration=self.iteration,
             losses={key: _number(loss) for key, loss in losses.items()},
             skipped=None if skipped is None else bool(skipped),
-            grad_norm=None if norm is None else _number(norm),
+            grad_norm=_number(norm),
             lr=float(optimizer.param_groups[0]["lr"]),
             cpu_seconds=cpu,
             wall_seconds=wall,
-            **(self._inspect(model, optimizer) if self.job.inspect else {}),
+            engine_norm=_number(getattr(chunks[0], "get_global_grad_norm", nothing)()),
+            **(self._inspect(chunks, optimizer) if self.job.inspect else {}),
         )
         self.write(asdict(step))
 
-    def _inspect(self, model: Any, optimizer: Any) -> dict[str, Any]:
-        chunks = model if isinstance(model, list) else [model]
+    def _inspect(self, chunks: Any, optimizer: Any) -> dict[str, Any]:
         # Under ZeRO 3, a parameter is empty between steps, and its shard is in `ds_tensor`.
         weights = [getattr(weight, "ds_tensor", weight) for chunk in chunks for weight in chunk.parameters()]
         state = _optimizer_tensors(optimizer)
@@ -101,8 +104,8 @@ class Recorder:
         }
 
 
-def _number(value: Any) -> float:
-    return float(value.detach() if isinstance(value, Tensor) else value)
+def _number(value: Any) -> Any:
+    return None if value is None else float(value.detach() if isinstance(value, Tensor) else value)
 
 
 def _optimizer_tensors(optimizer: Any) -> list[Tensor]:

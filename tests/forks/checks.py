@@ -97,23 +97,24 @@ def bad_step_is_skipped(train, fault, **where):
     return result
 
 
-def lasting_fault_stops_every_rank(train, fault, **where):
+def every_rank_diverged(result, iteration, *phrases):
+    for rank in result.ranks:
+        assert rank.exit_code > 0 and rank.error, result.tail()
+        assert rank.error.startswith(f"TrainingDiverged: training stopped at iteration {iteration}:")
+        assert all(phrase in rank.error for phrase in phrases), rank.error
+        assert max(rank.steps) == iteration
+
+
+def lasting_fault_stops_every_rank(train, fault, resume_with="", **where):
     """Returns the run. Its three skips are steps 5 to 7; the fork itself saves at steps 3 and 6."""
     limit = {"MEGATRON_LOGFIX_MAX_SKIPS": "3"}
     result = train(patched=True, fault=fault, fault_step=5, lasting=True, env=limit, may_fail=True, **where)
-    for rank in result.ranks:
-        assert rank.exit_code > 0, result.tail()
-        assert (rank.error or "").startswith("TrainingDiverged: training stopped at iteration 7"), (
-            result.tail()
-        )
-        assert "first bad iteration: 5" in rank.error
-        assert str(result.checkpoints) in rank.error
-        assert max(rank.steps) == 7
+    every_rank_diverged(result, 7, "first bad iteration: 5", str(result.checkpoints))
     assert state(result, 7) == state(result, 4)
     assert nonfinite_tensors(result) == 0
 
     # The checkpoint made on the way out is whole, needs no patch, and lies past the bad data.
-    resumed = train(patched=False, fault="none", load=result.checkpoints)
+    resumed = train(resume_with, patched=False, fault="none", load=result.checkpoints)
     assert list(resumed.steps) == [8]
     assert nonfinite_tensors(resumed) == 0
     assert loss(resumed, 8) < loss(result, 1)
@@ -136,13 +137,7 @@ def dead_checkpoint_is_blamed(train, fault):
     dead = train("--exit-interval 6", patched=False, fault=fault)
     assert dead.steps[6].nonfinite_weights
     result = train(patched=True, fault="none", load=dead.checkpoints, may_fail=True)
-    for rank in result.ranks:
-        assert rank.exit_code > 0, result.tail()
-        assert (rank.error or "").startswith("TrainingDiverged: training stopped at iteration 7"), (
-            result.tail()
-        )
-        assert "The cause is the checkpoint" in rank.error
-        assert str(dead.checkpoints) in rank.error
+    every_rank_diverged(result, 7, "The cause is the checkpoint", str(dead.checkpoints))
     assert not list(result.checkpoints.rglob("*.pt"))
 
 

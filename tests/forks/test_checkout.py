@@ -123,11 +123,13 @@ def test_a_healthy_run_is_bit_identical(fork, set_up):
 
 @pytest.mark.parametrize("set_up", SET_UPS, ids=str)
 def test_the_norm_is_true(fork, set_up):
-    """The first step has the same weights and data in all set-ups that split the model alike."""
+    """The first step is the same in all set-ups that split the model alike, and plain bf16 has it right."""
     layout = set_up.layout if set_up.layout in ("tensor", "pipeline") else ""
-    plain = fork(SetUp(zero=None if set_up.zero is None else 1, layout=layout))
-    # GPT-NeoX reports no norm by itself, so there the set-ups can only be held against each other.
-    expected = logged(plain(patched=FORK.name == "neox", fault="none"), 1, "grad norm")
+    # GPT-NeoX draws other initial weights without the pipeline engine.
+    piped = set_up.pipeline_engine or FORK.name != "neox"
+    plain = SetUp(zero=None if set_up.zero is None else 1, pipeline_engine=piped, layout=layout)
+    first_step = fork(plain)(patched=False, fault="none").steps[1]
+    expected = first_step.engine_norm or first_step.grad_norm
     result = fork(set_up)(patched=True, fault="none")
     assert logged(result, 1, "grad norm") == pytest.approx(expected, rel=0.02)
 
@@ -180,7 +182,9 @@ def test_a_window_of_several_steps(fork, set_up):
 
 @pytest.mark.parametrize("set_up", PLAIN + TWO_RANKS, ids=str)
 def test_a_lasting_fault_stops_every_rank(fork, set_up):
-    checks.lasting_fault_stops_every_rank(fork(set_up), "grad-nan", fault_rank=0)
+    # Without apex, NVIDIA's distributed optimizer cannot load its own state, patched or not.
+    resume_with = "--no-load-optim" if FORK.core and set_up.layout == "sharded" else ""
+    checks.lasting_fault_stops_every_rank(fork(set_up), "grad-nan", resume_with, fault_rank=0)
 
 
 @pytest.mark.parametrize("set_up", PLAIN, ids=str)
