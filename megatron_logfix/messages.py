@@ -9,6 +9,52 @@ from .line import number
 from .policy import Policy
 from .record import Origin, Step
 
+_LEFT_ALONE = "The update is left alone, and the reported norm is the true one."
+_NEVER_APPLIED = (
+    "divides the gradients by a loss scale that it never applied to the loss, so the optimizer gets them "
+    f"that much too small and clipping does not act. {_LEFT_ALONE}"
+)
+UNSCALED_FORK = f"this fork {_NEVER_APPLIED} To avoid it, use --loss-scale 1 or --bf16"
+UNSCALED_DEEPSPEED = (
+    f'DeepSpeed {_NEVER_APPLIED} To avoid it, use ZeRO stage 1 or above, bf16, or "loss_scale": 1'
+)
+SUMMED_FORK = (
+    "this fork adds up the micro-batches' gradients instead of averaging them, so the optimizer gets them "
+    f"that many times too large. {_LEFT_ALONE} To avoid it, leave out --no-pipeline-parallel"
+)
+MISAVERAGED_PIPELINE = (
+    "this DeepSpeed pipeline does not divide each stage's gradients by the number of micro-batches exactly "
+    f"once. {_LEFT_ALONE} To avoid it, use another DeepSpeed release"
+)
+MISAVERAGED_EXPERTS = (
+    "in a model with experts, this DeepSpeed release averages some gradients over the wrong number of ranks. "
+    f"{_LEFT_ALONE} To avoid it, use a later release"
+)
+STARVED_STAGE = (
+    "a pipeline stage's optimizer gets only zeros as gradients, so that stage does not learn and the "
+    "reported norm leaves it out. Some DeepSpeed releases do this with ZeRO 1: use ZeRO 0 or a later release"
+)
+UNAVERAGED_REPLICAS = (
+    f"DeepSpeed's BF16_Optimizer is not averaging the gradients across data-parallel ranks. {_LEFT_ALONE} "
+    "Measuring it costs an all-reduce of the gradients each step. To avoid both, use ZeRO stage 2"
+)
+HALVED_ON_GROWTH = (
+    "on a step where the loss scale grows, DeepSpeed unscales by the new scale, so that one update gets "
+    f"half the gradient. {_LEFT_ALONE} A static loss scale avoids it"
+)
+NO_UPDATE = (
+    "DeepSpeed's fp16 optimizer returned without updating the weights, though the gradients were fine. "
+    "Such steps are counted as skipped. To avoid it, use ZeRO or another DeepSpeed release"
+)
+FORKS_OWN_CHECK = (
+    "this fork's own check ends the run at the first NaN, and it stays on. "
+    "To skip bad steps instead, pass --no-check-for-nan-in-loss-and-grad"
+)
+LINE_NOT_SEEN = (
+    "training_log did not print its line through a printer that the patch knows, so that line is not "
+    "corrected (see docs/forks.md). Bad steps are still skipped and reported"
+)
+
 _ADVICE = {
     "data": "look at that batch, and clean it or leave it out",
     "weight": "resume from an earlier checkpoint, or check how that weight is initialised",
@@ -36,6 +82,18 @@ def first_overflow(step: Step) -> str:
         f"iteration {step.iteration}: fp16 overflow at loss scale {number(step.loss_scale, '.1f')}; "
         "update skipped. This is routine while the scaler looks for a scale that fits: "
         "later ones are counted as skipped, without a line"
+    )
+
+
+def bad_weight(weight: Origin) -> str:
+    return f"the weight {weight.weight} is {weight.value} on rank {weight.rank}"
+
+
+def dead_from_the_start(weight: Origin, checkpoint: str | None) -> str:
+    source = f"the checkpoint {checkpoint}" if checkpoint else "the checkpoint or initialisation"
+    return (
+        f"the weights, such as {weight.weight}, were non-finite before the first update. "
+        f"The cause is {source} that the run started from"
     )
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 PREFIX = "MEGATRON_LOGFIX_"
-_SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}  # fmt: skip
+_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True)
+_SWITCH.update(dict.fromkeys(("0", "false", "no", "off"), False))
 
 
 @dataclass(frozen=True)

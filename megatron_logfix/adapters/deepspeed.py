@@ -13,7 +13,9 @@ from ..overrides import Overrides, require
 from ..record import Evidence, Step
 from ..settings import Settings
 from ..supervisor import Supervisor
+from .deepspeed_averaging import AveragingAudit
 from .deepspeed_gradients import Gradients
+from .deepspeed_scale import Scale
 from .deepspeed_update import Update
 
 _WATCH = "_logfix_watch"
@@ -57,7 +59,9 @@ def _through_watch(
 
 def _forget_engines() -> None:
     for engine in list(_watched):
-        vars(engine).pop(_WATCH).stop_recording()
+        watch = vars(engine).pop(_WATCH)
+        watch.stop_recording()
+        watch.averaging.hooks.undo()
     _watched.clear()
 
 
@@ -67,6 +71,8 @@ class EngineWatch:
     def __init__(self, engine: Any, settings: Settings) -> None:
         self.engine = engine
         self.gradients = Gradients(engine)
+        self.scale = Scale(engine, self.gradients.ranks)
+        self.averaging = AveragingAudit(self.gradients)
         self.supervisor = Supervisor(settings, self.gradients.ranks, [engine.module])
         self.runs_the_schedule = hasattr(type(engine), "train_batch")
         self.shards_weights = engine.zero_optimization_stage() == 3
@@ -101,27 +107,31 @@ class EngineWatch:
     # The engine's methods.
 
     def forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        engine, tape = self.engine, self._evidence.tape
-        if not self.runs_the_schedule:
-            if not (self._recorder or self._led) and self.supervisor.locator and torch.is_grad_enabled():
-                self._recorder = self.supervisor.locator.recorder(engine.module)
-        elif tape and not engine.is_last_stage():
-            if not engine.is_first_stage():
-                tape.feed(None, None)
+        engine, tape = self.engine, self._evidence.tape if self.runs_the_schedule else None
+        unrecorded = not (self.runs_the_schedule or self._led or self._recorder)
+        if unrecorded and self.supervisor.locator and torch.is_grad_enabled():
+            self._recorder = self.supervisor.locator.recorder(engine.module)
+        if tape and not (engine.is_first_stage() or engine.is_last_stage()):
+            tape.feed(None, None)  # a middle stage reads no data
+        with Overrides() as during:
+            if self.scale.audit_is_due():
+                self.scale.audit_forward(during)
             output = original(engine, *args, **kwargs)
+        if tape and not engine.is_last_stage():
             tape.produced(output)
-            return output
-        return original(engine, *args, **kwargs)
+        return output
 
     def backward(self, original: Callable[..., Any], loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.runs_the_schedule or not self._led:
             self._evidence.saw(loss)
         if not self._discarding:
-            loss = self.gradients.audited(loss, kwargs.get("scale_wrt_gas", True))
+            loss = self.scale.audited(loss, kwargs.get("scale_wrt_gas", True))
         return original(self.engine, loss, *args, **kwargs)
 
     def take_model_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        update = Update(self.gradients, self.supervisor, self._evidence, self._discarding)
+        if not self._discarding:
+            self.averaging.settle(self.supervisor)
+        update = Update(self.gradients, self.scale, self.supervisor, self._evidence, self._discarding)
         update.run(partial(original, self.engine, *args, **kwargs))
         if not self._discarding:
             self._update = update
@@ -139,6 +149,8 @@ class EngineWatch:
     def train_batch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         engine = self.engine
         with Overrides() as during:
+            if self.gradients.stages > 1:
+                during.wrap(engine.module, "get_tied_weights_and_groups", self._before_tied_sum)
             if self.supervisor.locator:
                 tape = self._evidence.tape = self.supervisor.locator.loader_tape(
                     partial(self._rerun_schedule, original),
@@ -176,6 +188,12 @@ class EngineWatch:
             self.supervisor.conclude(step, evidence, fatal)
             self.supervisor.stop_if_due()
 
+    def _before_tied_sum(self, get_ties: Callable[[], Any]) -> Any:
+        ties = get_ties()
+        self.scale.applied(self.scale.current(), self.supervisor)
+        self.gradients.measure_ties(ties, self.scale.excess)
+        return ties
+
     # Replays.
 
     def _next_batch(self, next_batch: Callable[[], Any]) -> Any:
@@ -210,5 +228,5 @@ class EngineWatch:
         with Overrides() as during:
             self.discard_updates(during)
             self.engine.set_gradient_accumulation_boundary(True)
-            self.engine.backward(forward_and_loss(self.engine) / self.gradients.loss_scale())
+            self.engine.backward(forward_and_loss(self.engine) / self.scale.current())
             self.engine.step()

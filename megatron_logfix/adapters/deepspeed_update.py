@@ -7,21 +7,24 @@ from typing import Any, Callable
 
 import torch
 
+from .. import messages
+from ..models import named_parameters
 from ..overrides import MissingSeam, Overrides, nothing, require
 from ..ranks import bad_names
 from ..record import Evidence, Step, unusable
-from ..supervisor import Supervisor, named_parameters
+from ..supervisor import Supervisor
 from .deepspeed_gradients import Gradients
+from .deepspeed_scale import Scale
 
 _GROUP_NORMS = ("get_grad_norm_direct", "complete_grad_norm_calculation_for_cpu_offload")
 _STEPS_IN_BACKWARD = ("ZenFlow", "SuperOffload", "Reflow")
 
 
 class Update:
-    """ZeRO's own norm is reused. The other optimizers' norms miss or double some parameters, so we measure."""
+    """ZeRO's own norm is reused. The other optimizers' miss or double some parameters, so we measure."""
 
     def __init__(
-        self, gradients: Gradients, supervisor: Supervisor, evidence: Evidence, discard: bool
+        self, gradients: Gradients, scale: Scale, supervisor: Supervisor, evidence: Evidence, discard: bool
     ) -> None:
         self.gradients, self.supervisor, self.evidence, self.discard = (
             gradients,
@@ -29,7 +32,7 @@ class Update:
             evidence,
             discard,
         )
-        self.engine, self.optimizer = gradients.engine, gradients.optimizer
+        self.engine, self.optimizer, self.scale = gradients.engine, gradients.optimizer, scale
         self.step: Step | None = None
         self.fatal: str | None = None
         self._wrapped = (
@@ -45,15 +48,18 @@ class Update:
             raise RuntimeError(
                 f"megatron_logfix cannot hold back {type(optimizer).__name__}, which updates by itself"
             )
-        self._scale = gradients.loss_scale()
+        self._step_scale = self.scale.current()
         with self._during as during:
             if hasattr(optimizer, "_update_scale"):
                 during.wrap(optimizer, "_update_scale", self._update_scale)
+            if gradients.zero:
+                require(optimizer, "has_overflow")
+                during.set(optimizer, "has_overflow", self._has_overflow)
             if self.discard:
                 self.step = Step(0, 0.0, skipped=True)
                 self._hold()
             else:
-                self._applied_scale = gradients.settle(self._scale, self.supervisor)
+                self._applied_scale = self.scale.applied(self._step_scale, self.supervisor)
                 if not self._listen_to_zero():
                     self._decide(None)
             if self._wrapped:
@@ -70,11 +76,8 @@ class Update:
 
     def _listen_to_zero(self) -> bool:
         optimizer, gradients = self.optimizer, self.gradients
-        if (
-            not gradients.zero
-            or gradients.uniform_excess() is None
-            or not getattr(optimizer, "compute_grad_norm", True)
-        ):
+        # In a pipeline, some releases take each stage's norm apart, and others scale each stage differently.
+        if not gradients.zero or gradients.stages > 1 or not getattr(optimizer, "compute_grad_norm", True):
             return False
         if hasattr(optimizer, "_get_norm_groups"):
             self._during.wrap(optimizer, "_get_norm_groups", self._stage3_norms)
@@ -87,60 +90,60 @@ class Update:
         self._during.wrap(optimizer, "scaled_global_norm", self._global_norm)
         return True
 
+    def _has_overflow(self, *args: Any, **kwargs: Any) -> bool:
+        """Our measurement in place of ZeRO's own pass, on which the ranks of some releases disagree."""
+        return (self.step or self._decide(None)).nonfinite_gradients
+
     def _group_norm(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         norm = compute(*args, **kwargs)
         self._group_norms.append(norm)
-        return norm
+        return norm * 1.0 if isinstance(norm, int) else norm  # some releases crash on their own integer -1
 
     def _global_norm(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         norm = compute(*args, **kwargs)
         # The square of each group's -1, for "not finite", is how a dead run comes to read 1.414.
-        self._decide(_squared(self._group_norms))
+        self.step = self.step or self._decide(_squared(self._group_norms))
         return norm
 
     def _stage3_norms(self, compute: Callable[[], Any]) -> Any:
         norms = compute()
         # Told of an infinite norm, recent releases take their own skip, which covers all their update paths.
-        return [norm + math.inf for norm in norms] if self._decide(_squared(norms)).skipped else norms
+        step = self.step or self._decide(_squared(norms))
+        return [norm + math.inf for norm in norms] if step.skipped else norms
 
     def _update_scale(self, update_scale: Callable[[bool], Any], overflow: bool = False) -> None:
         if self.discard:
             return
-        if overflow and self.step is None:  # DeepSpeed is about to drop the gradients, without taking a norm
-            self._decide(None)
         try:
             update_scale(overflow)
         except Exception as error:
             if "minimum" not in str(error) or not self.supervisor.policy.settings.skip:
                 raise
             self.fatal = f"DeepSpeed's own check ended the run ({error})"
-        if not overflow and not self.gradients.autocast_scaler and self.gradients.loss_scale() > self._scale:
+        if not overflow and not self.scale.autocast_scaler and self.scale.current() > self._step_scale:
             self._during.wrap(self.optimizer, "unscale_and_clip_grads", self._unscale_after_growth)
 
     def _unscale_after_growth(self, unscale: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.supervisor.note(
-            "on a step where the loss scale grows, DeepSpeed unscales by the new scale, so that one update gets "
-            "half the gradient. The update is left alone and the reported norm is the true one"
-        )
+        self.supervisor.note(messages.HALVED_ON_GROWTH)
         return unscale(*args, **kwargs)
 
     def _decide(self, zeros_square: Any) -> Step:
         gradients, evidence = self.gradients, self.evidence
-        measure = gradients.ranks.measure
+        measure, excess = gradients.ranks.measure, self.scale.excess
         norm = math.inf
         if zeros_square is not None:
-            unseen = gradients.shares(only_uncounted=True) if gradients.tensor_rank else {}
-            known = zeros_square / gradients.uniform_excess() ** 2  # type: ignore[operator]
+            unseen = gradients.shares(excess, only_uncounted=True) if gradients.tensor_rank else {}
+            known = zeros_square / excess[0] ** 2
             norm, loss, _ = measure(unseen, evidence.losses, known, self._applied_scale)
         if unusable(norm):
-            norm, loss, _ = measure(gradients.shares(), evidence.losses, scale=self._applied_scale)
+            norm, loss, _ = measure(gradients.shares(excess), evidence.losses, scale=self._applied_scale)
         step = self.step = Step(
-            self.engine.global_steps + 1, norm, self._scale, self.supervisor.policy.skips(norm), loss
+            self.engine.global_steps + 1, norm, self._step_scale, self.supervisor.policy.skips(norm), loss
         )
         if unusable(norm):
-            step.dynamic_scale, minimum = gradients.dynamic_scale()
-            step.at_minimum_scale = self._scale <= minimum
-            step.skipped = step.skipped or (bool(gradients.autocast_scaler) and step.nonfinite_gradients)
+            step.dynamic_scale = self.scale.is_dynamic()
+            step.at_minimum_scale = self._step_scale <= self.scale.minimum()
+            step.skipped = step.skipped or (bool(self.scale.autocast_scaler) and step.nonfinite_gradients)
             held = {id(parameter): gradient for parameter, gradient in gradients.held()}
             names = named_parameters(self.supervisor.models)
             evidence.parameters = bad_names(((name, held.get(id(p))) for name, p in names), norm)
@@ -159,7 +162,7 @@ class Update:
                 during.set(inner, "step", nothing)
         during.set(optimizer, "_lazy_init_hp_params_optimizer_state", nothing)  # there may be no state yet
         if self.gradients.zero and not self.engine.fp16_enabled():
-            # These buffers outlive the step, and a parameter unused in the next one would not overwrite its part.
+            # These buffers outlive the step; a parameter unused in the next one would not overwrite its part.
             flat = (
                 getattr(optimizer, "single_partition_of_fp32_groups", None)
                 or optimizer.fp32_partitioned_groups_flat
@@ -192,10 +195,7 @@ class Update:
             during.wrap(self.optimizer.optimizer, "step", lambda step, *a, **k: calls.append(step(*a, **k)))
             wrapper_step(*args, **kwargs)
         if not calls and self.step and not self.step.bad_gradients and not self.optimizer.overflow:
-            self.supervisor.note(
-                f"DeepSpeed's {type(self.optimizer).__name__} returned without updating the weights, though the "
-                "gradients were fine. Such steps are counted as skipped. Use ZeRO, or another DeepSpeed release"
-            )
+            self.supervisor.note(messages.NO_UPDATE)
         return bool(calls)
 
     def _drop_gradients(self) -> None:

@@ -58,7 +58,7 @@ class _Fork:
         given = dict(zip(self.log_names, positional), **named)
         step, self.unlogged = self.unlogged, None
         args = given.get("neox_args") or self.training.get_args()
-        supervisor = self.stepper and self.stepper.supervisor
+        supervisor = self.stepper.supervisor if self.stepper else None
         result = self.log.write(original, given, step, args.log_interval, supervisor)
         if supervisor:
             # Here, not in train_step: the line is out, and the fork has counted this step's samples.

@@ -68,10 +68,7 @@ class Log:
         self._forks_totals.update(totals.items())
         due = step.iteration % interval == 0
         if due and not printed and supervisor:
-            supervisor.note(
-                f"training_log printed no line with '{line.SKIPPED}' through a printer that the patch knows, "
-                "so that line is not corrected. Bad steps are still skipped and reported"
-            )
+            supervisor.note(messages.LINE_NOT_SEEN)
         if printed or due:
             self.window.reset()
         return result

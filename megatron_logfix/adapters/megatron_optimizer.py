@@ -9,10 +9,12 @@ from typing import Any, Callable, Iterator
 import torch
 import torch.distributed as dist
 
+from .. import messages
+from ..models import named_parameters
 from ..overrides import MissingSeam, Overrides, require
 from ..ranks import UNCOUNTED, bad_names, distributed
 from ..record import LARGEST_NORM, Evidence, Step, unusable
-from ..supervisor import Supervisor, named_parameters
+from ..supervisor import Supervisor
 from .scaling import ScaleAudit
 
 _NORM_METHODS = ("get_grad_norm", "clip_grad_norm")
@@ -43,7 +45,8 @@ class NativeWatch:
         self._clip_module: Any = sys.modules.get(
             type(self.parts[0]).__module__.rpartition(".")[0] + ".clip_grads"
         )
-        self._scaler = getattr(self.parts[0], "grad_scaler", None)
+        self._step: Step | None = None
+        self._scaler: Any = getattr(self.parts[0], "grad_scaler", None)
         self._scale_tensor: Any = None
         self._scale = 1.0
         self._audit = ScaleAudit()
@@ -172,17 +175,9 @@ class NativeWatch:
     def _settle_audit(self) -> None:
         self._audit.settle(self.supervisor.ranks, self._scale, self._micro_batches)
         if self._audit.unscaled:
-            self.supervisor.note(
-                "this fork divides the gradients by a loss scale that it never applied to the loss, so the "
-                "optimizer gets them that much too small and they are not clipped as you asked. The update is "
-                "left alone and the logged norm is the true one. To avoid it, use --loss-scale 1 or --bf16"
-            )
+            self.supervisor.note(messages.UNSCALED_FORK)
         if self._audit.summed:
-            self.supervisor.note(
-                "this fork adds up the micro-batches' gradients instead of averaging them, so the optimizer "
-                "gets them that many times too large. The update is left alone and the logged norm is the true "
-                "one. To avoid it, leave out --no-pipeline-parallel"
-            )
+            self.supervisor.note(messages.SUMMED_FORK)
 
 
 def _share(part: Any) -> float:

@@ -7,6 +7,7 @@ from typing import Any, Callable
 
 import torch
 
+from .. import messages
 from ..overrides import Overrides
 from ..ranks import Ranks
 from ..record import Evidence, Step
@@ -48,10 +49,7 @@ class Stepper:
         if getattr(args, "load", None) and (done := self._iterations_done(given)):
             self.supervisor.resumed(f"iteration {done} in {args.load}")
         if getattr(args, "check_for_nan_in_loss_and_grad", False) and settings.skip:
-            self.supervisor.note(
-                "this fork's own check ends the run at the first NaN, and it stays on. "
-                "To skip bad steps instead, pass --no-check-for-nan-in-loss-and-grad"
-            )
+            self.supervisor.note(messages.FORKS_OWN_CHECK)
 
     def run(self, train_step: Callable[..., Any], given: dict[str, Any]) -> tuple[Any, Step | None]:
         iteration = self._iterations_done(given) + 1

@@ -12,12 +12,13 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import line
+from ..models import named_parameters, unwrapped
 from ..norm import local_values
 from ..ranks import Ranks, bad_names
-from ..record import Evidence, Step, unusable
+from ..record import Evidence, Step
 from ..settings import Settings
 from ..stall import StallWatch
-from ..supervisor import Supervisor, named_parameters, unwrapped
+from ..supervisor import Supervisor
 from ..window import Window
 
 
@@ -46,7 +47,7 @@ class Guard:
         )
         _check(model, optimizer, scaler, scheduler, max_norm)
         self.model, self.optimizer, self.scheduler, self.max_norm = model, optimizer, scheduler, max_norm
-        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self.scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
         self.iteration = 0  # set it after a resume, to go on counting from there
         self._parameters: list[Any] = []
         self._count = -1
@@ -72,35 +73,13 @@ class Guard:
         gradients = [parameter.grad for parameter in parameters]
         if not gradients and self._ranks.size == 1:
             raise RuntimeError("no parameter has a gradient: call backward() before Guard.step()")
-        tape = self._recorder and self._recorder.take(self._sharded_passes if self._sharded else None)
-        evidence = Evidence(tape=tape)
-
         unscaled = self.scaler is None or _was_unscaled(self.scaler, self.optimizer)
-        scale = 1.0 if self.scaler is None else self.scaler.scale(torch.ones((), device=self._ranks.device))
-        norm, mean_loss, scale = self._ranks.measure(self._shares(gradients), [loss], scale=scale)
-        norm *= scale if unscaled else 1
-        self.iteration += 1
-        step = Step(
-            self.iteration,
-            norm,
-            scale,
-            self._supervisor.policy.skips(norm),
-            mean_loss,
-            self.scaler is not None,
-        )
-        step.skipped = step.skipped or (step.dynamic_scale and step.nonfinite_gradients)
-        if unusable(norm) or step.nonfinite_loss:
-            evidence.bad_loss = not math.isfinite(loss)
-            evidence.parameters = (
-                bad_names(((n, p.grad) for n, p in named_parameters(self._supervisor.models)), norm)
-                if unusable(norm)
-                else []
-            )
+        step, evidence = self._measure(loss, gradients, unscaled)
 
         if not step.skipped:
             if not unscaled:
-                _multiply(gradients, 1 / scale)
-            self._clip(parameters, gradients, norm)
+                _multiply(gradients, 1 / step.loss_scale)
+            self._clip(parameters, gradients, step.grad_norm or 0.0)
             self.optimizer.step()
             if self.scheduler is not None:
                 self.scheduler.step()
@@ -110,10 +89,10 @@ class Guard:
         for parameter in parameters:
             parameter.grad = None
 
-        self._window.add(step, {"loss": mean_loss})
+        self._window.add(step, {"loss": step.loss})
         self._supervisor.conclude(step, evidence)
         self._supervisor.stop_if_due()
-        if not step.skipped and (stall := self._stall.observe(mean_loss, norm)):
+        if not step.skipped and (stall := self._stall.observe(step.loss, step.grad_norm)):
             self._ranks.say(f"iteration {step.iteration}: warning: {stall}; the model has stopped learning")
         return step
 
@@ -123,16 +102,31 @@ class Guard:
         self._window.reset()
         return text
 
+    def _measure(self, loss: Any, gradients: list[torch.Tensor], unscaled: bool) -> tuple[Step, Evidence]:
+        scale = 1.0 if self.scaler is None else self.scaler.scale(torch.ones((), device=self._ranks.device))
+        norm, mean_loss, scale = self._ranks.measure(self._shares(gradients), [loss], scale=scale)
+        self.iteration += 1
+        norm = norm * scale if unscaled else norm
+        step = Step(self.iteration, norm, scale, loss=mean_loss, dynamic_scale=self.scaler is not None)
+        step.skipped = self._supervisor.policy.skips(norm) or (
+            step.dynamic_scale and step.nonfinite_gradients
+        )
+        evidence = Evidence(bad_loss=step.nonfinite_loss and not math.isfinite(loss))
+        if self._recorder:
+            evidence.tape = self._recorder.take(self._sharded_passes if self._sharded else None)
+        if step.bad_gradients:
+            named = named_parameters(self._supervisor.models)
+            evidence.parameters = bad_names(((name, p.grad) for name, p in named), norm)
+        return step, evidence
+
     def _refresh_parameters(self) -> None:
         """The optimizer's parameters, in the model's order: the order that `clip_grad_norm_` sums them in."""
         count = sum(len(group["params"]) for group in self.optimizer.param_groups)
         if count != self._count:
             order = {id(parameter): index for index, parameter in enumerate(self.model.parameters())}
             optimized = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-            self._parameters, self._count = (
-                sorted(optimized, key=lambda p: order.get(id(p), len(order))),
-                count,
-            )
+            self._parameters = sorted(optimized, key=lambda p: order.get(id(p), len(order)))
+            self._count = count
 
     def _shares(self, gradients: list[Any]) -> dict[float, list[torch.Tensor]]:
         if not self._sharded:
@@ -183,7 +177,7 @@ def _check(model: Any, optimizer: Any, scaler: Any, scheduler: Any, max_norm: An
     ]:
         if not hasattr(value, attribute):
             raise TypeError(f"Guard's {name} cannot be a {type(value).__name__}, which has no {attribute}")
-    if max_norm is not None and not (isinstance(max_norm, numbers.Real) and max_norm > 0):
+    if max_norm is not None and not (isinstance(max_norm, numbers.Real) and float(max_norm) > 0):
         raise ValueError(f"max_norm must be above 0, or None for no clipping, not {max_norm!r}")
     if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
         raise TypeError("ReduceLROnPlateau needs a metric, so step it yourself and leave it out of Guard")

@@ -5,6 +5,7 @@ A non-finite gradient that a later node masks out, as ReLU does after a root of 
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, Callable, Iterable
 
@@ -81,7 +82,7 @@ class BackwardTracer:
             cause, self._escaped = self._escaped, None
             return cause
         if scope.seen and scope.seen.scope is not scope:  # 0 * nan: a forward fault that the loss had masked
-            return scope.seen
+            return replace(scope.seen, clock=self._clock)
         return Cause(scope, place, value, self._clock, True)
 
     def _at_leaf(self, node: Any, scope: Scope, gradient: torch.Tensor | None) -> None:

@@ -53,7 +53,7 @@ class CallTape(Tape):
         return list(self.outside_state)
 
     def first_suspect(self) -> int | None:
-        """The first micro-batch that can have made the loss non-finite, as far as is known without a replay."""
+        """The first micro-batch that can have made the loss non-finite, known without a replay."""
         return next(
             (i for i, call in enumerate(self.micro_batches) if call.bad_gradient() or call.bad_output()), None
         )
@@ -87,7 +87,7 @@ class CallTape(Tape):
                     forward_and_loss(tracer.models[0]).backward()
 
     def _run(self, tracer: Tracer, step: Step, index: int, call: _Call, model: Any) -> torch.Tensor:
-        """One forward pass. Returns a stand-in for the loss, which sends back the gradients that were seen."""
+        """One forward pass. Returns a stand-in for the loss, which sends back the gradients seen."""
         args, kwargs = map_tensors(
             call.inputs, lambda t: t.detach().requires_grad_().clone() if t.requires_grad else t
         )

@@ -14,7 +14,7 @@ from ..record import Evidence, Step
 from ..settings import Settings
 from . import sandbox
 from .calls import Recorder
-from .tape import LoaderTape, Tape
+from .tape import NOT_SEEN, LoaderTape, Tape
 from .tracer import Finding, Tracer
 
 _MOST_REPLAYS = 20  # in a burst; after that, one for every _STEPS_PER_REPLAY steps
@@ -75,7 +75,7 @@ class Locator:
     def _results(self, step: Step, evidence: Evidence, stopping: bool) -> list[_Result] | str:
         """Every rank's result, or the reason for having none."""
         tape: Tape | None = evidence.tape
-        obstacle = tape.obstacle() if tape else "the model's forward pass was not seen"
+        obstacle = tape.obstacle() if tape else NOT_SEEN
         states = self.ranks.gather((obstacle, bool(tape and tape.needs_peers)))
         if obstacle := next((reason for reason, _ in states if reason), None):
             return obstacle  # type: ignore[no-any-return]

@@ -15,6 +15,7 @@ from .random_state import RandomState
 from .tensors import map_tensors
 from .tracer import Tracer
 
+NOT_SEEN = "no call of the model was seen (with torch.compile, pass the compiled model to Guard)"
 _MOST_BATCHES = 4096  # bounds the random states too, which the cap in bytes does not count
 
 
@@ -39,7 +40,7 @@ class Tape:
             return self.given_up
         if any(tensor._version != version for tensor, version in self._versions):
             return "its inputs were overwritten in place"
-        return None if self.micro_batches else "the model's forward pass was not seen"
+        return None if self.micro_batches else NOT_SEEN
 
     def keep(self, batch: Any) -> Any:
         kept = map_tensors(batch, self._keep_tensor)

@@ -16,17 +16,17 @@ from typing import Any, Callable, NoReturn, Sequence
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ..models import named_modules, named_parameters
 from ..norm import local_values
 from ..overrides import Overrides
 from ..record import Origin
-from ..supervisor import named_modules, named_parameters
 from .backward import BackwardTracer
 from .causes import DELIBERATE, Cause, Scope
 from .tensors import flaw, is_additive_mask, tensors_in
 
 _ROLES = {
     "unwritten": r"^(new_)?empty|^resize_|^backward$|^register_hook$|^__[gs]et__$",
-    "fill": r"fill|full|where|tensor|__setitem__|index_put|scatter|^pad$",  # writes -inf because it is told to
+    "fill": r"fill|full|where|tensor|__setitem__|index_put|scatter|^pad$",  # writes -inf when told to
     "takes_masks": r"softmax|attention",
     "loss": r"_loss|cross_entropy|kl_div",
 }

@@ -1,0 +1,54 @@
+"""Looking into a model: through its wrappers, by its author's names, at the weights that this rank holds."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Iterable, Iterator
+
+import torch
+import torch.distributed as dist
+
+from .norm import local_values, sum_of_squares
+
+_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """The user's model inside DDP, Float16Module, torch.compile and their like."""
+    while list(model._modules) in (["module"], ["_orig_mod"]) and not model._parameters:
+        model = next(model.children())
+    return model
+
+
+def named_modules(models: Iterable[torch.nn.Module]) -> Iterator[tuple[str, torch.nn.Module]]:
+    """Modules by the names that their author gave them, without those of compile and checkpoint wrappers."""
+    for model in models:
+        for name, module in model.named_modules():
+            yield ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES), module
+
+
+def named_parameters(models: Iterable[torch.nn.Module]) -> Iterator[tuple[str, Any]]:
+    seen = set()
+    for prefix, module in named_modules(models):
+        for name, parameter in module._parameters.items():
+            if parameter is not None and id(parameter) not in seen:
+                seen.add(id(parameter))
+                yield f"{prefix}.{name}" if prefix else name, parameter
+
+
+def first_bad_weight(models: Iterable[torch.nn.Module]) -> tuple[str, float] | None:
+    """The name of a trained weight that holds NaN or +inf, and which. -inf alone may be a learned mask."""
+    weights = [(name, _held_here(p)) for name, p in named_parameters(models) if p.requires_grad]
+    if math.isfinite(sum_of_squares(values for _, values in weights)):
+        return None
+    tops = ((name, float(values.float().max())) for name, values in weights if values.numel())
+    return next(((name, top) for name, top in tops if not top < math.inf), None)
+
+
+def _held_here(parameter: Any) -> torch.Tensor:
+    shard = getattr(parameter, "ds_tensor", None)
+    if shard is None:
+        return local_values(parameter)
+    # ZeRO 3 pads the last shards with uninitialised memory.
+    start = dist.get_rank(parameter.ds_process_group) * shard.numel()
+    return shard.detach()[: max(0, parameter.ds_numel - start)]
