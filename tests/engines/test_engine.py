@@ -1,0 +1,215 @@
+"""Whole stories on real engines: locating, stopping, checkpoints, and what a healthy step costs."""
+
+import contextlib
+import io
+import math
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import megatron_logfix
+from repro.processes import on_ranks
+from tests.counting import counted
+from tests.engines.setups import Case, Setup, load_deepspeed, loses_early_stages
+
+STORIES = []
+
+
+def story(function):
+    STORIES.append(function)
+    return function
+
+
+def tell_all():
+    load_deepspeed()
+    for function in STORIES:
+        print(function.__name__)
+        function()
+    return len(STORIES)
+
+
+def test_stories_on_two_ranks(release):
+    assert on_ranks(tell_all, 2, path=release)[0] == [len(STORIES)] * 2
+
+
+@contextlib.contextmanager
+def patched(**settings):
+    """Yields a list that ends up holding the `[logfix]` lines of all ranks."""
+    lines = []
+    megatron_logfix.install(**settings)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        yield lines
+    megatron_logfix.uninstall()
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, re.findall(r"\[logfix\] (.*)", output.getvalue()))
+    lines += sum(everyone, [])
+
+
+def steps_in(lines):
+    return [line for line in lines if line.startswith("iteration")]
+
+
+@contextlib.contextmanager
+def log_of_a_negative(setup, name):
+    """On the last rank only."""
+    module = dict(setup.engine.module.named_modules()).get(name)
+    with contextlib.ExitStack() as hooks:
+        if module is not None and dist.get_rank() == 1:
+            hooks.callback(module.register_forward_hook(lambda module, args, output: output.log()).remove)
+        yield
+
+
+@story
+def locating_names_the_module_and_leaves_no_trace():
+    for case, name, locate in [
+        (Case("fp32", 0, 0.5, 2), "first", True),
+        (Case("bf16", 1, 0.5, 2), "first", True),
+        (Case("bf16", 2, 0.5, 2), "first", True),
+        (Case("fp16", 2, 0.5, 2, "offload"), "first", True),
+        (Case("bf16", 3, 0.5, 2), "first", "always"),
+        (Case("fp32", 1, 0.5, 2, "pipeline"), "3", "always"),
+        (Case("fp32", 1, 0.5, 2, "tensor"), "half_of_first", "always"),
+    ]:
+        outcomes = []
+        for setting in (False, locate):
+            with patched(locate=setting) as lines:
+                setup = Setup(case)
+                setup.train(0)
+                with log_of_a_negative(setup, name):
+                    setup.train(1)
+                engine = setup.engine
+                flags = engine.was_step_applied(), str(float(engine.get_global_grad_norm()))
+                setup.train(2)
+            counters = engine.global_steps, engine.micro_steps, engine.global_samples, engine.skipped_steps
+            outcomes.append((setup.fingerprint(), flags, counters, torch.get_rng_state().tolist()))
+        assert outcomes[0] == outcomes[1], case
+        (line,) = steps_in(lines)
+        assert f"(rank 1, micro-batch 0); it arose in the forward pass of module {name};" in line, (
+            case,
+            line,
+        )
+
+
+@story
+def a_replay_that_needs_collectives_waits_for_the_stop():
+    for case, name in [
+        (Case("bf16", 3), "first"),
+        (Case("fp32", 0, 0, 2, "pipeline"), "3"),
+        (Case("fp32", 0, 0, 1, "tensor"), "half_of_first"),
+    ]:
+        with patched(max_skips=3) as lines:
+            setup = Setup(case)
+            setup.train(0)
+            with log_of_a_negative(setup, name), pytest.raises(megatron_logfix.TrainingDiverged) as stop:
+                for step in range(1, 9):
+                    setup.train(step)
+        assert "waits until the run stops" in steps_in(lines)[0] and "weight" in steps_in(lines)[0], lines
+        assert re.search(
+            f"stopped at iteration 4.*first bad iteration: 2.*rank 1.*module {name}", str(stop.value), re.S
+        ), stop.value
+        assert setup.engine.global_steps == 4
+
+
+@story
+def a_scale_at_its_minimum_stops_every_rank():
+    for zero in (0, 2):
+        with patched() as lines, pytest.raises(megatron_logfix.TrainingDiverged, match="finite loss"):
+            setup = Setup(Case("fp16", zero))
+            for step in range(40):
+                setup.train(step, "inf")
+        assert setup.engine.global_steps in (9, 18), lines
+
+
+@story
+def a_checkpoint_after_a_skip_resumes_the_same_run_without_the_patch():
+    for number, case in enumerate(
+        [Case("fp32", 0, 0.5), Case("bf16", 1, 0.5), Case("bf16", 2), Case("bf16", 3, 0.5)]
+    ):
+        with patched():
+            setup = Setup(case)
+            setup.train(0)
+            setup.train(1, "nan")
+            setup.engine.save_checkpoint(f"skip{number}")
+            setup.train(2)
+        resumed = Setup(case)
+        resumed.engine.load_checkpoint(f"skip{number}")
+        resumed.train(2)
+        assert resumed.engine.was_step_applied() and resumed.fingerprint() == setup.fingerprint(), case
+
+
+@story
+def a_dead_checkpoint_is_blamed_at_the_first_step():
+    dead = Setup(Case("fp32", 0))
+    dead.train(0, "nan")
+    dead.engine.save_checkpoint("dead")
+    with patched(), pytest.raises(
+        megatron_logfix.TrainingDiverged, match="iteration 2: .*checkpoint dead/global_step1"
+    ):
+        setup = Setup(Case("fp32", 0))
+        setup.engine.load_checkpoint("dead")
+        setup.train(1)
+
+
+@story
+def engines_in_one_process_keep_their_own_counts():
+    with patched(max_skips=2):
+        one, other = Setup(Case("bf16", 2)), Setup(Case("fp32", 0))
+        for step in range(4):
+            one.train(step, "nan" if step % 2 else None)
+            other.train(step, None if step % 2 else "inf")
+    assert (one.engine.skipped_steps, other.engine.skipped_steps) == (2, 2)
+
+
+@story
+def a_scale_that_was_never_applied_is_told_once():
+    probe = Setup(Case("fp16-static", 0))
+    loss = probe.engine(probe.batches(0, 0)[0][0]).float().sum()
+    factors = []
+    loss.register_hook(factors.append)
+    probe.engine.backward(loss)
+    with patched() as lines:
+        setup = Setup(Case("fp16-static", 0))
+        for step in range(3):
+            setup.train(step)
+    assert sum("never applied" in line for line in lines) == (factors == [1])
+
+
+@story
+def a_stage_that_gets_no_gradients_is_told_once():
+    expected = loses_early_stages()
+    with patched() as lines:
+        setup = Setup(Case("fp32", 1, layout="pipeline"))
+        for step in range(5):
+            setup.train(step)
+    assert sum("only zeros" in line for line in lines) == expected
+
+
+@story
+def skip_false_only_reports():
+    with patched(skip=False) as lines:
+        setup = Setup(Case("fp32", 0))
+        setup.train(0, "nan")
+    assert setup.engine.was_step_applied() and math.isnan(setup.engine.get_global_grad_norm())
+    assert steps_in(lines)[0].endswith("update applied (skip=False)")
+
+
+@story
+def a_healthy_step_adds_at_most_one_collective():
+    for case in [
+        Case("fp32", 0),
+        Case("bf16", 2, 0.5, 3),
+        Case("fp16-static", 3),
+        Case("fp32", 1, 0.5, 3, "pipeline"),
+    ]:
+        counts = []
+        for context in (contextlib.nullcontext(), patched()):
+            with context:
+                setup = Setup(case)
+                for step in range(3):
+                    setup.train(step)
+                with counted() as count:
+                    setup.train(3)
+            counts.append(count)
+        assert 0 < counts[1]["collectives"] <= counts[0]["collectives"] + 1, (case, counts)

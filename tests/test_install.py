@@ -1,0 +1,88 @@
+"""`install` and `uninstall`, each in a fresh interpreter, against the stand-in or an edited copy of it."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from repro.processes import ROOT
+
+STANDIN = ROOT / "repro" / "standin"
+
+
+def python(code, *path, **env):
+    env = dict(os.environ, PYTHONPATH=os.pathsep.join(map(str, path or [STANDIN, ROOT])), **env)
+    return subprocess.run(
+        [sys.executable, "-c", code], env=env, cwd="/", text=True, capture_output=True, timeout=120
+    )
+
+
+def test_importing_the_package_and_installing_it_early_import_no_torch():
+    done = python("import sys, megatron_logfix.auto; assert 'torch' not in sys.modules")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("[logfix] patched megatron.training (as it is imported)")
+
+
+@pytest.mark.parametrize("early", [True, False])
+def test_either_order_patches_once_and_uninstall_restores_everything(early):
+    done = python(f"""
+import sys, megatron_logfix
+finders = list(sys.meta_path)
+if {early}: megatron_logfix.install()
+import megatron.training as training
+from megatron.training import train_step
+megatron_logfix.install()
+megatron_logfix.install()
+original = train_step.__wrapped__
+assert training.train_step is train_step and not hasattr(original, "__wrapped__")
+megatron_logfix.uninstall()
+megatron_logfix.uninstall()
+assert training.train_step is train_step is original
+assert not any(hasattr(f, "__wrapped__") for f in (training.training_log, training.save_checkpoint))
+assert not any("logfix" in type(finder).__module__ for finder in sys.meta_path)
+""")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("[logfix]") == 1
+
+
+def test_only_the_first_rank_announces_it():
+    assert python("import megatron_logfix.auto", RANK="3").stdout == ""
+
+
+@pytest.mark.parametrize(
+    "old, named",
+    [
+        ("training_log", "megatron.training.training_log"),
+        ("skipped_iter", "`skipped_iter` of megatron.training.training_log"),
+        ("print_rank_last", "megatron.training.print_rank_last"),
+    ],
+)
+def test_a_missing_seam_is_named_before_the_first_step(tmp_path, old, named):
+    shutil.copytree(STANDIN / "megatron", tmp_path / "megatron")
+    for source in (tmp_path / "megatron").glob("*.py"):
+        source.write_text(source.read_text().replace(old, "renamed").replace("print_rank_0", "gone"))
+    done = python("import megatron_logfix.auto, megatron.training", tmp_path, ROOT)
+    assert done.returncode == 1 and named in done.stderr
+
+
+def test_it_works_as_a_folder_inside_a_fork_without_its_optional_parts(tmp_path):
+    shutil.copytree(STANDIN, tmp_path, dirs_exist_ok=True)
+    optional = shutil.ignore_patterns("explain", "locate", "plain.py", "stall.py", "__main__.py")
+    shutil.copytree(ROOT / "megatron_logfix", tmp_path / "vendored", ignore=optional)
+    done = python(
+        """
+import runpy, sys, vendored.auto
+import megatron.model
+real = megatron.model.GPTModel.forward
+calls = iter(range(1000))
+megatron.model.GPTModel.forward = lambda *a, **k: real(*a, **k) * (float("nan") if next(calls) == 5 else 1)
+sys.argv[1:] = "--bf16 --train-iters 3 --log-interval 1 --micro-batch-size 1 --global-batch-size 4".split()
+runpy.run_module("pretrain_gpt", run_name="__main__")
+""",
+        tmp_path,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "will not be replayed" in done.stdout
+    assert "iteration 2: loss is nan (rank 0, micro-batch 1, samples 5-5)" in done.stdout
