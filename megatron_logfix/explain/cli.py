@@ -82,7 +82,7 @@ def _diagnose(paths: list[str], following: bool, stack: ExitStack) -> Diagnosis:
     for source in sources[:-1] if following else sources:
         _read(reader, source)
     if following:
-        return follow(reader, sources[-1])
+        return follow(reader, sources[-1], stack)
     reader.finish()
     return Diagnosis(reader)
 

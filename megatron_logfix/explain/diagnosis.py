@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from .checkpoints import checkpoints_of
@@ -94,7 +95,8 @@ class Diagnosis:
 
     def _quotes(self, places: list[int]) -> list[dict[str, Any]]:
         quotes = map(self._sources.quote, sorted(set(places)))
-        return [quote._replace(text=quote.text[:LONGEST_QUOTE])._asdict() for quote in quotes]
+        step = self.judgement.trouble.step if self.judgement.trouble else None
+        return [quote._replace(text=_excerpt(quote.text, step))._asdict() for quote in quotes]
 
     def _findings(self) -> list[dict[str, Any]]:
         run, judgement = self.run, self.judgement
@@ -140,21 +142,29 @@ def _finding(kind: str, run: Run, trouble: Trouble, number: int) -> dict[str, An
 
 def _onset(run: Run, trouble: Trouble | None) -> dict[str, Any]:
     """Where the trouble begins. It may be older than the log, unless the log starts with the training."""
-    if trouble is None:
-        return {
-            "first_bad_step": None,
-            "first_bad_epoch": None,
-            "at_or_before": False,
-            "last_good_step": None,
-        }
-    epoch = run.records.epoch[min(trouble.row, len(run) - 1)] if len(run) else -1
-    from_the_start = trouble.step in (0, 1) and epoch <= 1
-    named = any(
-        event.step == trouble.step for event in run.of_kind("skipped", "applied", "first bad", "error")
-    )
+    step = first_epoch = last_good = None
+    unit, older = "step", False
+    if trouble:
+        step, last_good = trouble.step, run.step(trouble.row - 1)
+        epoch = run.records.epoch[min(trouble.row, len(run) - 1)] if len(run) else -1.0
+        first_epoch = None if not 0 <= epoch < 1e9 else int(epoch) if epoch.is_integer() else epoch
+        if run.counts_epochs and trouble.row < len(run) and step == run.step(0):
+            unit, step = "epoch", int(epoch)
+            last_good = int(run.records.epoch[trouble.row - 1]) if trouble.row else None
+        from_the_start = step in (0, 1) and epoch <= 1
+        named = any(event.step == step for event in run.of_kind("skipped", "applied", "first bad", "error"))
+        older = trouble.row == 0 and len(run) > 0 and not from_the_start and not named
     return {
-        "first_bad_step": trouble.step,
-        "first_bad_epoch": None if not 0 <= epoch < 1e9 else int(epoch) if epoch == int(epoch) else epoch,
-        "at_or_before": trouble.row == 0 and len(run) > 0 and not from_the_start and not named,
-        "last_good_step": run.step(trouble.row - 1),
+        "first_bad_step": step,
+        "first_bad_epoch": first_epoch,
+        "at_or_before": older,
+        "last_good_step": last_good,
+        "unit": unit,
     }
+
+
+def _excerpt(text: str, step: int | None) -> str:
+    """Of a long line, the part about this step, or else the start."""
+    found = re.search(rf"(?<![\w.]){step}(?![\d.])", text) if len(text) > LONGEST_QUOTE else None
+    start = found.start() - LONGEST_QUOTE // 3 if found and found.end() > LONGEST_QUOTE // 2 else 0
+    return ("..." if start else "") + text[start : start + LONGEST_QUOTE]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from contextlib import ExitStack
 
 from .diagnosis import Diagnosis
 from .reading.reader import Reader
@@ -14,15 +15,15 @@ POLL_SECONDS = 0.5
 IDLE_SHARE = 10  # wait this many times as long as a diagnosis took, so that a long log costs little
 
 
-def follow(reader: Reader, source: Source) -> Diagnosis:
+def follow(reader: Reader, source: Source, stack: ExitStack) -> Diagnosis:
     if source.is_gzip:
         raise Unreadable(f"cannot follow {source.name}: it is compressed")
     warned: set[tuple[int, str]] = set()
     judged, pause = 0, POLL_SECONDS
     while True:
-        if source.rewind_if_cut():
-            print(f"{plain(source.name)} was cut short; reading it again from the start", file=sys.stderr)
-            reader, warned, judged = Reader(), set(), 0
+        if source.is_replaced():
+            print(f"{plain(source.name)} was cut or replaced; reading it from the start", file=sys.stderr)
+            reader, source, warned, judged = Reader(), Source(source.path, stack), set(), 0
         for block in source.blocks(wait=pause):
             reader.feed(source, block)
         if source.closed:
@@ -35,6 +36,8 @@ def follow(reader: Reader, source: Source) -> Diagnosis:
                 return diagnosis
             _warn_once(diagnosis, warned)
             pause = max(POLL_SECONDS, IDLE_SHARE * (time.process_time() - started))
+        if not source.is_pipe:
+            time.sleep(pause)
 
 
 def _warn_once(diagnosis: Diagnosis, warned: set[tuple[int, str]]) -> None:

@@ -69,6 +69,14 @@ class Run:
         gaps = sorted(after - before for before, after in zip(steps, steps[1:]) if after > before >= 0)
         return int(gaps[(len(gaps) - 1) // 2]) if gaps else 1
 
+    @cached_property
+    def counts_epochs(self) -> bool:
+        """Whether whole epochs are all that tells one record's position from another's."""
+        steps, epochs = self.records.step, self.records.epoch
+        if not steps or not (steps[0] < 0 or len(steps) > 1) or steps.count(steps[0]) < len(steps):
+            return False
+        return all(epoch >= 0 and epoch.is_integer() for epoch in epochs)
+
     def of_kind(self, *kinds: str) -> list[Event]:
         return [event for event in self.events if event.kind in kinds]
 

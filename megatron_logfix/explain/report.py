@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import textwrap
 from typing import Any
 
@@ -10,12 +9,11 @@ from .wording import HEADLINES, MISLEADING
 
 WIDTH = 100
 MOST_SHOWN = 8
-_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]")
 
 
 def plain(text: str) -> str:
     """Text from a log or a file's name, with nothing left in it that a terminal would act on."""
-    words = " ".join(_COLOUR.sub("", text).split())
+    words = " ".join(text.split())
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in words)
 
 
@@ -26,6 +24,8 @@ def headline(answer: dict[str, Any]) -> str:
 def onset(found: dict[str, Any]) -> str:
     """Where a trouble begins, in words; empty if the log does not say."""
     step, epoch, last_good = found["first_bad_step"], found["first_bad_epoch"], found["last_good_step"]
+    if found["unit"] == "epoch":
+        step = last_good = None
     where = ", ".join(
         f"{name} {value}" for name, value in (("step", step), ("epoch", epoch)) if value is not None
     )
@@ -43,7 +43,8 @@ def render(answer: dict[str, Any]) -> str:
         step, last_good = answer["first_bad_step"], answer["last_good_step"]
         gap = step is not None and last_good is not None and last_good < step - 1
         lines += _wrap(
-            f"The trouble begins {where}" + (f" (the last good record is step {last_good})." if gap else ".")
+            f"The trouble begins {where}"
+            + (f" (the last good record is {answer['unit']} {last_good})." if gap else ".")
         )
     if answer["runs"] > 1:
         lines += _wrap(f"The log holds {answer['runs']} runs; this is about the last.")

@@ -158,6 +158,15 @@ FORMATS = {
     "two terms": lambda s: f"[it {s.number}] D_loss: 0.{s.number + 500} G_loss: {s.loss:.4f}".replace(
         f"0.{s.number + 500}", f"{s.loss:.3f}" if s.loss == s.loss else "0.5"
     ),
+    "named bar": lambda s: (
+        f"\rSteps: {s.number // 9:3}%|▌   | {s.number}/900 [00:08<02:29, 8.77s/it, step_loss={s.loss:.3f}]"
+    ),
+    "bar named loss": lambda s: f"\rtrain loss:   6%|▌   | {s.number}/900 [00:08<02:29, loss={s.loss:.3f}]",
+    "bar without an end": lambda s: f"\r{s.number}it [00:08,  8.77s/it, loss={s.loss:.3f}]",
+    "sentence": lambda s: f"Training loss (one batch) at step {s.number}: {s.loss:.4f}",
+    "cost": lambda s: f"Cost after iteration {s.number}: {s.loss:.4f}",
+    "arrows": lambda s: f"step - {s.number}, loss -> {s.loss:.4f}",
+    "cross entropy": lambda s: f"step={s.number} ce={s.loss:.4f}",
     "several lines": lambda s: (
         f"[step={s.number}/90000]\n    optim/total_grad_norm={s.norm:.4f}\n"
         f"    train/CrossEntropyLoss={s.loss:.4f}"

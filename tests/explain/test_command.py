@@ -181,11 +181,14 @@ def test_follow_gives_the_verdict_when_the_pipe_closes(follow):
     assert process.returncode == 0
 
 
-def test_follow_starts_over_when_the_file_is_cut(follow, write):
+@pytest.mark.parametrize(("rotated", "steps"), [(False, 20), (False, 2000), (True, 20)])
+def test_follow_starts_over_when_the_file_is_written_anew(follow, write, rotated, steps):
     path = write(text(jumps(healthy(200), 100)))
     process = follow(path)
     assert "warning" in process.stderr.readline()
-    Path(path).write_text(text(dies(healthy(20), 5)))
+    if rotated:
+        os.rename(path, f"{path}.1")
+    Path(path).write_text(text(dies(healthy(steps, seed=1), 5)))
     assert process.wait() == 1
     assert "begins at step 5." in process.stdout.read()
 

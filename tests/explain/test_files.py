@@ -197,3 +197,13 @@ def test_unreadable_input_names_the_cause(write, tmp_path, capsys):
         assert main(["explain", path]) == 2
         message = capsys.readouterr().err
         assert path in message and cause in message
+
+
+def test_the_quote_of_a_line_with_many_records_shows_the_bad_one(explain):
+    answer = explain(text(dies(healthy(), 41), FORMATS["json lines"]).replace("\n", " "))
+    assert '{"step": 41, "train/loss": NaN' in answer["evidence"][0]["text"]
+
+
+def test_a_quote_leaves_out_what_only_moves_or_colours_a_bar(explain):
+    log = text(dies(healthy(), 41), lambda s: "\x1b[1m" * 200 + FORMATS["keras"](s) + "\b" * 60)
+    assert explain(log)["evidence"][1]["text"] == FORMATS["keras"](logs.Step(41, float("nan")))

@@ -73,9 +73,58 @@ def test_steps_that_start_again_with_each_epoch_are_one_run(explain):
     assert (*answer["gist"], answer["first_bad_epoch"], answer["runs"]) == ("nonfinite", 7, 3, 1)
 
 
-def test_a_log_of_epochs_names_the_epoch(explain):
-    answer = explain(text(dies(healthy(), 41), lambda s: f"epoch: {s.number} loss: {s.loss}"))
-    assert (*answer["gist"], answer["first_bad_epoch"]) == ("nonfinite", None, 41)
+def test_steps_that_start_again_with_no_word_of_an_epoch_are_one_run(explain):
+    def form(s):
+        return FORMATS["keras"](s._replace(number=(s.number - 1) % 20 + 1))
+
+    answer = explain(text(jumps(healthy(100), 50, to=6), form))
+    assert (answer["verdict"], answer["runs"]) == ("diverged", 1)
+    assert explain(text(healthy(20), form) + text(healthy(10, seed=1), form))["runs"] == 2
+
+
+def test_a_bar_that_is_reset_before_its_epoch_is_renamed_is_no_restart(explain):
+    def form(s):
+        epoch, done = divmod(s.number - 1, 20)
+        counts = (done + 1, 0) if done == 19 else (done + 1,)
+        return "".join(f"\rEpoch {epoch}: 5%|# | {n}/20 [00:01<00:09, loss={s.loss:.3f}]" for n in counts)
+
+    answer = explain(text(dies(healthy(70), 27), form))
+    assert (*answer["gist"], answer["first_bad_epoch"], answer["runs"]) == ("nonfinite", 7, 1, 1)
+
+
+@pytest.mark.parametrize("line", ["epoch: {} loss: {:.4f}", "Epoch {}/60\n900/900 - 5s - loss: {:.4f}"])
+def test_a_log_that_counts_only_epochs_is_answered_in_epochs(explain, line):
+    answer = explain(text(dies(healthy(), 41), lambda s: line.format(s.number, s.loss)))
+    assert (*answer["gist"], answer["last_good_step"], answer["unit"]) == ("nonfinite", 41, 40, "epoch")
+
+
+def test_a_last_evaluation_that_looks_like_training_is_no_run(explain):
+    def log(steps, evaluation):
+        fit = text(steps, lambda s: f"Epoch {s.number}/60\n900/900 - 5s - loss: {s.loss:.4f}")
+        return f"{fit}70/70 - 1s - loss: {evaluation}\n"
+
+    assert explain(log(healthy(), 3.4))["verdict"] == "healthy"
+    assert explain(log(jumps(healthy(), 41), 12.1))["gist"] == ("diverged", 41)
+    assert explain(log(healthy(), math.nan))["verdict"] == "nonfinite"
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("step,val_loss,train_loss,grad_norm", "{0},2.5,{1},{2}\n{0},2.5,,"),
+        ("Step\tTraining Loss", "{0}\t{1:.6f}"),
+        ("| iter | lr | loss |\n|---|---|---|", "| {0} | 1e-3 | {1:.4f} |"),
+        (
+            "   Epoch   GPU_mem   box_loss",
+            "  {0}/60   2.5G   {1:.4g}: 100%|###| 8/8 [00:03<00:00]\n all  1  0",
+        ),
+    ],
+    ids=["csv", "tabs", "markdown", "columns"],
+)
+def test_a_table_with_a_header(explain, header, row):
+    for steps, gist in [(healthy(), ("healthy", None)), (dies(healthy(), 41), ("nonfinite", 41))]:
+        answer = explain(f"{header}\n" + text(steps, lambda s: row.format(*s)))
+        assert (answer["gist"], answer["records"]) == (gist, 60)
 
 
 def test_steps_with_thousands_separators(explain):

@@ -88,6 +88,11 @@ def test_a_missing_loss_under_a_moving_norm_proves_nothing(explain):
         ("RuntimeError: Function 'MulBackward0' returned nan values in its 0th output.", None),
         ("RuntimeError: The total norm of order 2.0 for gradients from `parameters` is non-finite", None),
         ("ValueError: NaN loss during training", None),
+        ("AssertionError: the model diverged with loss = NaN", None),
+        ("RuntimeError: the probabilities hold `inf` or `nan`", None),
+        ("ValueError: cannot convert float NaN to integer", None),
+        ("ValueError: matrix contains invalid numeric entries", None),
+        ("Batch 61: invalid loss, terminating", 61),
     ],
 )
 def test_an_error_can_be_the_only_evidence(explain, line, step):
@@ -100,9 +105,23 @@ def test_an_error_can_be_the_only_evidence(explain, line, step):
     )
 
 
-def test_another_error_is_listed_and_leaves_the_verdict(explain):
-    answer = explain(text(healthy()) + "torch.OutOfMemoryError: CUDA out of memory.\n")
-    assert answer["verdict"] == "healthy" and "out of memory" in answer["kinds"]["crash"]["message"]
+def test_an_error_names_the_step_of_the_values_printed_under_it(explain):
+    log = "FloatingPointError: the loss is NaN at iteration=61!\nlosses = {'loss_a': nan, 'loss_b': 0.3}\n"
+    assert explain(log)["gist"] == ("nonfinite", 61)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "torch.OutOfMemoryError: CUDA out of memory.",
+        "RuntimeError: cannot open /home/nan/data.bin",
+        "KeyError: nan",
+        "AssertionError",
+    ],
+)
+def test_another_error_is_listed_and_leaves_the_verdict(explain, line):
+    answer = explain(f"{text(healthy())}{line}\n")
+    assert answer["verdict"] == "healthy" and line in answer["kinds"]["crash"]["message"]
 
 
 @pytest.mark.parametrize(
@@ -352,3 +371,29 @@ def test_a_search_for_a_scale_after_the_record_of_step_0(explain):
 
 def test_a_scale_that_is_still_high_has_not_collapsed(explain):
     assert explain(text(healthy(), NANOGPT) + apex_overflows(halvings(2.0**30, 8)))["verdict"] == "unknown"
+
+
+def test_a_nan_loss_under_a_falling_scale_is_the_cause_of_the_overflows(explain):
+    steps = change(healthy(10, first=100, every=100, scale=32768), 900, loss=nan, scale=1)
+    steps = change(steps, 900, 900, scale=512)
+    log = text(steps, lambda s: f"iter {s.number} loss {s.loss} loss_scale {s.scale}")
+    assert explain(log)["gist"] == ("nonfinite", 900)
+
+
+def test_a_scale_that_falls_to_a_printed_zero_has_collapsed(explain):
+    def log(steps):
+        return text(steps, lambda s: f"iter {s.number} loss {s.loss} loss_scale {s.scale:.4f}")
+
+    assert explain(log(change(healthy(every=50, scale=4096), 2000, scale=0)))["verdict"] == "scale_collapse"
+    assert explain(log(healthy(scale=0)))["verdict"] == "healthy"  # as some print it in bf16
+
+
+def test_a_loss_that_is_only_refreshed_now_and_then_is_not_frozen(explain):
+    steps = healthy(200)
+    stale = [s._replace(loss=steps[(s.number - 1) // 25 * 25].loss) for s in steps]
+    assert explain(text(stale, FORMATS["lightning"]))["verdict"] == "healthy"
+    assert explain(text(change(stale, 126, loss=2.5123), FORMATS["lightning"]))["verdict"] == "stalled"
+
+
+def test_a_paste_that_ends_on_three_equal_losses_is_not_called_fine(explain):
+    assert explain(text(change(healthy(6), 4, loss=6.9078), NANOGPT))["verdict"] == "unknown"

@@ -1,4 +1,4 @@
-"""Puts each record on one line: cuts lines that hold several, and joins those that were wrapped."""
+"""Puts each record on one line: cuts lines that hold several, joins wrapped ones, and names table cells."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import re
 from typing import Iterable, Iterator, Tuple
 
 from .shapes import MASK, MEGATRON, Shape, Shapes
+from .tables import Table
 
 Line = Tuple[int, bytes, Shape]  # its place, text and shape
 
 MAX_WRAPS = 12
 MAX_LINES_IN_BRACES = 80
+MAX_LINES_BETWEEN_ROWS = 1000
 NARROWEST_TERMINAL = 40
 _STAMP = re.compile(rb"\d\d[:/]\d\d|\d{4}-\d\d|\d+: ")
 
@@ -21,9 +23,14 @@ class Mender:
     def __init__(self, shapes: Shapes) -> None:
         self._shapes = shapes
         self.held: list[Line] = []
+        self._table: Table | None = None
+        self._last_row = 0
+
+    def is_needed(self, shapes: set[Shape]) -> bool:
+        return bool(self.held or self._table) or any(s.cuts or s.fragment or s.table for s in shapes)
 
     def mend(self, lines: Iterable[Line]) -> Iterator[Line]:
-        for line in self._cut(lines):
+        for line in self._cut(map(self._named, lines)):
             if self.held:
                 if self._goes_on(line):
                     self.held.append(line)
@@ -47,6 +54,18 @@ class Mender:
             if joined.stream and _fullness(joined) > _fullness(first):
                 return [(place, text, joined)]
         return held
+
+    def _named(self, line: Line) -> Line:
+        """A table's row with its header's names; any other line as it is."""
+        place, text, shape = line
+        if shape.table:
+            self._table, self._last_row = shape.table, place
+        elif self._table and (fields := self._table.fields(text)):
+            self._last_row = place
+            return place, fields, self._shapes[fields.translate(MASK)]
+        elif place > self._last_row + MAX_LINES_BETWEEN_ROWS:
+            self._table = None
+        return line
 
     def _cut(self, lines: Iterable[Line]) -> Iterator[Line]:
         for line in lines:

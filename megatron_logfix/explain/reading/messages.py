@@ -56,8 +56,10 @@ MESSAGES: tuple[tuple[str, ...], ...] = (
     ("skipped", _NONFINITE, r"\bskip|\bignor"),
     ("error", _NONFINITE, _FATAL),
     ("error", r"floatingpointerror|nanlossduringtraining|nanlosserror"),
+    ("error", r"(?:value|runtime|assertion|argument)error: .{0,300}(?<![\w/.-])nans?(?![\w/-]|\.\w)"),
+    ("error", r"invalid loss|loss exploded|contains invalid numeric entries", _FATAL),
     ("nonfinite", _NONFINITE),
-    ("crash", r"\b[a-z.]{1,60}error: "),
+    ("crash", r"\b[a-z.]{1,60}error(?:: |$)"),
     ("", r"\bwill (?:be )?save|\bfailed\b|\bnot sav|\bdelet|\bremov|sav.{0,300}\.(?:json|yaml|txt|png)\b"),
     ("checkpoint", r"\bsav(?:ed|ing)\b", r"checkpoint|ckpt|\.pth?\b|global_step0|saving (?:model|state)"),
     (
@@ -70,7 +72,7 @@ MESSAGES: tuple[tuple[str, ...], ...] = (
 _MESSAGES = [(kind, [re.compile(pattern) for pattern in patterns]) for kind, *patterns in MESSAGES]
 
 # What an event's line may also say. Of the patterns for one detail, the first that matches wins.
-_STEP = re.compile(r"(?:\biteration|\biter|step|@)[ =:#_]{0,12}(?P<step>0{1,15})(?![0.]0)")
+_STEP = re.compile(r"(?:\biteration|\biter|step|^batch|@)[ =:#_]{0,12}(?P<step>0{1,15})(?![0.]0)")
 _DETAILS = {
     "overflow": (
         re.compile(rf"\bto:? (?P<scale>{_NUMBER})(?<!hysteresis to 0)"),

@@ -38,7 +38,7 @@ TOTAL_LOSS = re.compile(
     r"(?:(?:lm|train|training|total|reduced|step|batch) ?)*loss(?:es| total| train| all)*"
 )
 SIDE_LOSS = re.compile(r"\b(?:sop|moe|aux|z|mtp|balancing|balance|router|indexer)\b")
-LOSS_WORDS = re.compile(r"loss|^(?:train )?(?:cost|nll|xent|l pix)$")
+LOSS_WORDS = re.compile(r"loss|^(?:train )?(?:cost|nll|xent|ce|cross ?entropy|l pix)$")
 LOSS_QUALIFIERS = re.compile(
     r"lm|train(?:ing)?|total|avg|average|mean|sop|moe|aux|z|val\w*|eval\w*|test\w*|dev|best|min|max"
 )
@@ -50,6 +50,7 @@ NOT_A_LOSS = re.compile(
 EVALUATION = re.compile(
     r"(?<![\w/.-])(?:val|valid|validat\w+|eval|evaluat\w+|test|testing|dev)(?![\w/-]|\.\w)"
 )
+_LOSS_AT = re.compile(r"((?:\w+ )?\w*(?:loss|cost))(?: \([^)]*\))? (?:at|after|in|for|on) ([a-z_]+)[ #:]*$")
 
 
 class Meaning(NamedTuple):
@@ -79,6 +80,13 @@ def meaning(label: str) -> Meaning | None:
         if name in EPOCH_NAMES:
             return Meaning("epoch", name, EPOCH_NAMES.index(name))
     return _loss(longer if LOSS_QUALIFIERS.fullmatch(before) else name)
+
+
+def loss_before(label: str) -> tuple[Meaning | None, Meaning] | None:
+    """In `loss at step 5: 2.3`, what the second value is, and what the first."""
+    words = _LOSS_AT.search(label) if "loss" in label or "cost" in label else None
+    position = meaning(words[2]) if words else None
+    return (meaning(words[1]), position) if words and position else None
 
 
 def _loss(name: str) -> Meaning | None:

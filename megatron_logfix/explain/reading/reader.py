@@ -11,7 +11,7 @@ from typing import Sequence
 from ..records import ABSENT, FIELDS, Event, Records
 from .mending import Line, Mender
 from .shapes import MASK, Shape, Shapes, Stream
-from .sources import Source, Sources, split_lines
+from .sources import Source, Sources, as_text, split_lines
 
 _EVERY_ONE_COUNTS = ("overflow", "skipped", "applied")
 _BEFORE = (-1, -2, -3)
@@ -43,7 +43,7 @@ class Reader:
         first, text, lines = self.sources.admit(source, block)
         shapes = list(map(self._shapes.__getitem__, split_lines(text.translate(MASK))))
         places = range(first, first + len(lines))
-        if self._mender.held or any(shape.cuts or shape.fragment for shape in set(shapes)):
+        if self._mender.is_needed(set(shapes)):
             self._collect_mended(list(self._mender.mend(zip(places, lines, shapes))))
         else:
             self._collect(places, lines, shapes)
@@ -116,7 +116,7 @@ def _event(place: int, line: bytes, shape: Shape) -> Event:
         str(shape.event),
         int(step) if step.isdigit() else None,
         float(scale) if scale else None,
-        name.decode("utf-8", "replace") or None,
+        as_text(name) or None,
     )
 
 

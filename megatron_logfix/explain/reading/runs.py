@@ -108,12 +108,28 @@ def _positions(stream: Stream, records: Records, events: list[Event]) -> Sequenc
     if stream.has_epoch:
         return array("d", [epoch * _EPOCH + step for epoch, step in zip(records.epoch, records.step)])
     headings = [event for event in events if event.kind == "epoch" and event.step is not None]
-    if stream == MEGATRON or not headings or _ascending(records.step):
+    if stream == MEGATRON or _ascending(records.step):
         return records.step
+    if not headings:
+        return _across_unmarked_epochs(records)
     places = [heading.place for heading in headings]
     epochs = [0, *(heading.step or 0 for heading in headings)]
     records.epoch = array("d", [epochs[bisect_right(places, place)] for place in records.place])
     return _positions(stream._replace(has_epoch=True), records, events)
+
+
+def _across_unmarked_epochs(records: Records) -> Sequence[float]:
+    """A count that starts again at its end begins an epoch, unless the loss starts again as well."""
+    steps, losses = records.step, records.loss
+    ends, epochs, positions = (max(steps), min(steps)), 0, array("d", steps[:1])
+    for row in range(1, len(records)):
+        if (steps[row - 1], steps[row]) == ends and steps[row] < steps[row - 1]:
+            first, before, after = losses[0], losses[row - 1], losses[row]
+            epochs += (
+                abs(after - before) < abs(after - first) if math.isfinite(after) else math.isfinite(first)
+            )
+        positions.append(epochs * _EPOCH + steps[row])
+    return positions
 
 
 def _ascending(positions: Sequence[float]) -> bool:
@@ -134,7 +150,7 @@ def _split(
         if _ascending(positions if end - first == len(records) else positions[first:end]):
             yield range(first, end)
         elif stream.step:
-            yield from _split_by_step(records, positions, range(first, end))
+            yield from _split_by_step(stream, records, positions, range(first, end))
         else:
             goes_back = map(operator.gt, positions[first:end], positions[first + 1 : end])
             turns = list(compress(range(first + 1, end), goes_back))
@@ -148,8 +164,10 @@ def _carries_on(positions: Sequence[float], row: int) -> bool:
     return 0 < positions[row] - positions[row - 1] <= 3 * usual
 
 
-def _split_by_step(records: Records, positions: Sequence[float], rows: range) -> Iterator[list[int]]:
-    """A step that goes back starts a new run, unless it repeats a line or comes from a slower rank."""
+def _split_by_step(
+    stream: Stream, records: Records, positions: Sequence[float], rows: range
+) -> Iterator[list[int]]:
+    """A step that goes back starts a new run, unless it is a repeat, a slower rank's or a stray."""
     loss, norm, rank = records.loss, records.norm, records.rank
     kept: list[int] = []
     reached: list[float] = []
@@ -173,12 +191,21 @@ def _split_by_step(records: Records, positions: Sequence[float], rows: range) ->
                     loss[twin], norm[twin] = loss[row], norm[row]  # a NaN on any rank is the step's NaN
                 rank_reached[rank[row]] = position
                 continue
+            if stream.step == "counter" and _is_stray(records, positions, row, rows):
+                continue
             yield kept
             kept, reached, rank_reached = [], [], {}
         kept.append(row)
         reached.append(position)
         rank_reached[rank[row]] = position
     yield kept
+
+
+def _is_stray(records: Records, positions: Sequence[float], row: int, rows: range) -> bool:
+    """A bare count that goes back for one record is a bar being reset, or another loop's."""
+    if row == rows[-1]:
+        return math.isfinite(records.loss[row]) or not math.isfinite(records.loss[row - 1])
+    return positions[row + 1] > positions[row - 1]
 
 
 def _without_echoes(records: Records, rows: range) -> Sequence[int]:

@@ -16,26 +16,28 @@ from typing import Callable, Dict, Iterator, NamedTuple
 
 from ..records import FIELDS
 from .messages import message
-from .names import EVALUATION, Meaning, meaning
+from .names import EVALUATION, Meaning, loss_before, meaning
+from .tables import Table, table_under
 
 MASK = bytes.maketrans(b"123456789", b"000000000")
 CACHE_BYTES = 16 << 20
 
 _WORTH_PARSING = re.compile(
     r"loss|nan|inf\b|infinit|finite|step|iter|epoch|norm|scale|overflow|sav|error|train|resum|load|megatron"
-    r"|logfix|cost|nll|xent|l_pix|ppl|batch|[{}]|0/ *0"
+    r"|logfix|cost|nll|xent|entropy|l_pix|ppl|batch|[{}]|0/ *0"
 )
 _COLOUR = re.compile(r"(?:\x1b|\^\[|#000)\[[0;?]{0,20}[a-z]|\[[0;]{1,20}m|\\(?:u000b|x0b)")
 _BLANKS = {code: " " for code in (*range(32), *range(127, 256))}
 _VALUE = re.compile(
-    r"(?<![\w.])(?:(?P<whole>0{1,3}(?:,000){1,4}(?![0.])|0{1,18}(?![0.]|e[-+]?0))"
-    r"(?P<total> {0,9}/ {0,12}0[0,]{0,18})?"
+    r"(?<![\w.])(?:(?P<bar>0{1,3}%\||(?<=\[)00:00)"
+    r"|(?P<whole>0{1,3}(?:,000){1,4}(?![0.])|0{1,18}(?![0.]|e[-+]?0))"
+    r"(?P<total> {0,9}/ {0,12}0[0,]{0,18}|it(?= \[))?"
     r"|[-+]?(?:0{1,320}\.?0{0,40}|\.0{1,40})(?:e[-+]?0{1,3})?"
     r"|[-+]?(?P<bad>nan|inf(?:inity)?)\b(?![ _]iterations)|(?P<none>n/a|none|null)\b)"
 )
 # Matched against the text before a value, reversed: what joins a name to its value, then the name.
 _LABEL = re.compile(
-    r"[\s:=\"'\[\](#*]*(?:\(?(?:rosnet|00taolf\.pn)[\s:=\"']*|si )?(?:\)[\w ]*\( ?)?([\w /.@-]*)"
+    r"[\s:=\"'\[\](#*]*(?:\(?(?:rosnet|00taolf\.pn)[\s:=\"']*|si |>?- )?(?:\)[\w ]*\( ?)?([\w /.@-]*)"
 )
 _CLOCK = re.compile(r"/0|[ -]00:00")
 _BAR = re.compile(r"\| *(0{1,15})/0{1,15} \[[^\]]{0,400}\]?")
@@ -76,6 +78,7 @@ class Shape:
     whole = False  # whether nothing on the next line can belong to it
     opens_megatron = False  # whether Megatron's line starts here
     in_braces = False  # whether it leaves a `{` open
+    table: Table | None = None  # set if the line is a table's header
     fragment = False  # whether it looks like part of a longer record
 
     def __init__(self) -> None:
@@ -113,6 +116,8 @@ def parse(masked: bytes) -> Shape:
         return NOISE
     text = _COLOUR.sub(lambda code: " " * len(code[0]), text).translate(_BLANKS).rstrip()
     shape = Shape()
+    if "loss" in text and not _VALUE.search(text):
+        shape.table = table_under(masked)
     own = "[logfix]" in text or "trainingdiverged" in text
     fields = [] if own else list(_fields(text))
     cuts = {found.end() for found in _NEXT_MESSAGE.finditer(text)} - {0, len(text)}
@@ -139,13 +144,18 @@ def _before_own_line(text: str) -> tuple[int, ...]:
 
 
 def _fields(text: str) -> Iterator[_Field]:
-    end = 0
+    end, announced = 0, None
     for value in _VALUE.finditer(text):
-        backwards = text[max(end, value.start() - 80) : value.start()][::-1]
-        label = _LABEL.match(backwards)
+        before, end = text[max(end, value.start() - 80) : value.start()], value.end()
+        if value["bar"]:  # its percentage and its clock belong to no name
+            continue
+        label = _LABEL.match(before[::-1])
         assert label is not None  # every part of the pattern is optional
-        found = meaning(label[1][::-1])
-        end = value.end()
+        found = announced if before.strip() in (":", "=", "is") else meaning(label[1][::-1])
+        if sentence := loss_before(before):
+            announced, found = sentence
+        else:
+            announced = None
         if value["total"] and (not found or found.field not in ("step", "epoch")):
             found = None if _CLOCK.match(text, end) else Meaning("step", "counter", 99)
         if found is None or (found.field == "step" and not (value["whole"] or _is_float_count(value))):

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import select
 import sys
 import time
 import zlib
 from bisect import bisect_right
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Iterator, NamedTuple
 
 BLOCK_BYTES = 1 << 18  # small enough for a block and its copies to stay in the processor's cache
 MAX_LINE_BYTES = 16 << 20  # a carriage return ends a line too, so a progress bar never comes near this
 _COMPRESSED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9")
+_DECORATION = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]|\x08")  # colours, and moves of the cursor
+_SAMPLE_BYTES = 4096  # of what was read last, to tell a file that grew from one that was written anew
 
 
 class Unreadable(Exception):
@@ -31,11 +34,13 @@ class Source:
     """One input, which may still be growing."""
 
     def __init__(self, path: str, stack: ExitStack) -> None:
+        self.path = path
         self.name = "standard input" if path == "-" else path
         self.offset = 0  # of the first byte not yet handed out
         self.cut_short = False
         self.closed = False  # whether a followed pipe has ended
         self._rest: list[bytes] = []
+        self._sample = b""
         self._reread: dict[int, bytes] = {}
         try:
             self._raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))  # noqa: SIM115
@@ -58,9 +63,9 @@ class Source:
             self.offset = self._stream.tell()
 
     def blocks(self, wait: float | None = None) -> Iterator[bytes]:
-        """All the lines, or with `wait`, the whole lines that have come after that many seconds."""
+        """All the lines, or with `wait`, the whole lines so far; a pipe is read for that many seconds."""
         waiting = sum(map(len, self._rest))
-        for chunk in iter(self._read, b"") if wait is None else self._chunks_within(wait):
+        for chunk in self._drain(wait) if wait is not None and self.is_pipe else iter(self._read, b""):
             end = chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r") + 1
             if end:
                 block = b"".join([*self._rest, memoryview(chunk)[:end]])
@@ -77,14 +82,9 @@ class Source:
         if waiting and (wait is None or self.closed):
             yield b"".join(self._rest)
 
-    def _chunks_within(self, seconds: float) -> Iterator[bytes]:
-        if not self.is_pipe:
-            time.sleep(seconds)
-            yield from iter(self._read, b"")
-            return
-        deadline = (
-            time.monotonic() + seconds
-        )  # a pipe is drained all the while, so that its writer never waits
+    def _drain(self, seconds: float) -> Iterator[bytes]:
+        """Read a pipe all the while, so that its writer never waits."""
+        deadline = time.monotonic() + seconds
         while not self.closed and (left := deadline - time.monotonic()) > 0:
             if select.select([self._raw], [], [], left)[0]:
                 chunk = self._read()
@@ -103,17 +103,22 @@ class Source:
             raise Unreadable(f"{self.name} is compressed: unpack it, or if it is gzip, end its name in .gz")
         if self.is_pipe:
             self._kept.write(chunk)
+        self._sample = chunk[-_SAMPLE_BYTES:] or self._sample
         return chunk
 
     def fraction_read(self) -> float | None:
         return min(1.0, self._raw.tell() / self.size) if self.size else None
 
-    def rewind_if_cut(self) -> bool:
-        """Start over if the file is now shorter than what has been read of it."""
-        cut = not self.is_pipe and os.fstat(self._raw.fileno()).st_size < self._raw.tell()
-        if cut:
-            self.offset, self._rest = self._raw.seek(0), []
-        return cut
+    def is_replaced(self) -> bool:
+        """Whether the file no longer holds what was read last, or its name has passed to one in use."""
+        if self.is_pipe or self.path == "-":
+            return False
+        with suppress(FileNotFoundError):  # between a rotation's two steps
+            named = os.stat(self.path)
+            if named.st_size and not os.path.samestat(named, os.fstat(self._raw.fileno())):
+                return True
+        start = self._raw.tell() - len(self._sample)
+        return os.pread(self._raw.fileno(), len(self._sample), start) != self._sample
 
     def reread(self, offset: int, size: int) -> bytes:
         """For quoting, once the reading is over. Going back in a gzip file means unpacking it again."""
@@ -160,7 +165,11 @@ class Sources:
         within = place - self._starts[index]
         line += sum(earlier.endswith(b"\n") for earlier in lines[:within])
         text = b"".join(lines[within : within + 1])  # nothing, if the file was cut in the meantime
-        return Quote(source.name, line, text.decode("utf-8-sig", "replace").strip())
+        return Quote(source.name, line, as_text(text))
+
+
+def as_text(line: bytes) -> str:
+    return _DECORATION.sub("", line.decode("utf-8-sig", "replace")).strip(" \r\n")
 
 
 def split_lines(text: bytes) -> list[bytes]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from ..records import Event, Run
+from .overflow import FATAL_IN_A_ROW
 from .skips import Chain
 from .trouble import Trouble, count, falls, final_streak, from_event, from_record, to_the_end
 
@@ -52,7 +53,8 @@ def lasting_loss(run: Run, chain: Chain | None) -> Trouble | None:
     norm = f" and the grad norm is {run.records.norm[-1]}" if bad_norm(run, end - 1) else ""
     summary = f"the loss {state}{norm} {to_the_end(run, first)}"
     skipped = chain is not None and chain.length >= min(length, LASTING)
-    if (skipped and length < LASTING) or (length < LASTING and _came_back(run, first, length)):
+    few_skips = skipped and chain is not None and chain.length < FATAL_IN_A_ROW
+    if length < LASTING and (few_skips or _came_back(run, first, length)):
         return from_record(run, first, "unknown", "too early", summary)
 
     onset = _with_leading_norms(run, first)
@@ -100,7 +102,9 @@ def _with_exact_step(run: Run, trouble: Trouble, chain: Chain | None) -> Trouble
     if chain and chain.skips[0].kind == "skipped" and not run.of_kind("applied"):
         trouble = trouble._replace(weights_intact=True)
     told = [
-        event for event in run.of_kind("applied", "nonfinite") if run.index_at(event.place) == trouble.row
+        event
+        for event in run.of_kind("applied", "nonfinite", "error")
+        if run.index_at(event.place) == trouble.row
     ]
     told += [skip for skip in chain.skips[:1] if skip.kind == "skipped"] if chain else []
     for event in sorted(told, key=lambda event: event.place):

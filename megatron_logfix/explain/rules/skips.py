@@ -39,8 +39,10 @@ def _shown_by_records(run: Run) -> list[Event]:
         steps = {index: int(skipped[index]) for index in counted if 0 < skipped[index] < math.inf}
     if not steps and scale.tobytes() != scale[:1].tobytes() * len(scale):
         for index in compress(range(1, len(run)), map(operator.gt, scale, islice(scale, 1, None))):
-            if scale[index] > 0 and scale[index - 1] < math.inf:
-                steps[index] = round(math.log2(scale[index - 1]) - math.log2(scale[index]))
+            if scale[index] >= 0 and scale[index - 1] < math.inf:  # a printed 0 is one halving at least
+                steps[index] = (
+                    round(math.log2(scale[index - 1]) - math.log2(scale[index])) if scale[index] else 1
+                )
     kind = "skipped" if steps and max(scale) <= 1 and min(scale) == max(scale) else "overflow"
     scales = {index: scale[index] for index in steps if scale[index] >= 0}
     return [Event(run.place(i), kind, run.step(i), scales.get(i), None, n) for i, n in steps.items() if n]

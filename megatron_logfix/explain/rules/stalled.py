@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import groupby
 
 from ...stall import STALL_STEPS, STALL_STEPS_BOTH, StallWatch
 from ..records import Run
@@ -10,6 +11,7 @@ from .nonfinite import bad_loss, bad_norm, is_sentinel
 from .trouble import Trouble, falls, final_streak, from_record, median, to_the_end
 
 CONVERGED = 0.01  # a loss that was already below this may well round to 0
+SUSPECT_REPEATS = 3
 
 
 def stalled(run: Run) -> Trouble | None:
@@ -18,7 +20,22 @@ def stalled(run: Run) -> Trouble | None:
         norm = run.records.norm[index]  # one that is absent or not finite does not move either
         watch.observe(run.records.loss[index] if run.has_loss else None, -1 if bad_norm(run, index) else norm)
     frozen = _frozen_loss(run) if watch.loss_frozen else None
-    return frozen or _zero_norm(run, watch.norm_at_zero) or _sudden_zero(run) or _stale_norm(run)
+    return (
+        frozen
+        or _zero_norm(run, watch.norm_at_zero)
+        or _sudden_zero(run)
+        or _stale_norm(run)
+        or _freezing(run)
+    )
+
+
+def _freezing(run: Run) -> Trouble | None:
+    """The last few losses are equal: too few for a stall, and too many for chance."""
+    last = run.records.loss[-SUSPECT_REPEATS:]
+    if not run.has_loss or not math.isfinite(last[-1]) or last.count(last[-1]) < SUSPECT_REPEATS:
+        return None
+    frozen = _frozen_loss(run) if len(set(run.records.norm[-SUSPECT_REPEATS:])) == 1 else None
+    return frozen and frozen._replace(verdict="unknown", rule="too early")
 
 
 def _frozen_loss(run: Run) -> Trouble | None:
@@ -30,6 +47,8 @@ def _frozen_loss(run: Run) -> Trouble | None:
     norm_moves = len({norm for norm in norms[-5:] if math.isfinite(norm)}) > 1
     summary = f"the loss is exactly {value:.7g} {to_the_end(run, first)}"
 
+    if value and _is_seldom_refreshed(run, first, value):
+        return None
     if value == 0:
         if before and abs(median(before)) < CONVERGED:
             return None
@@ -43,6 +62,14 @@ def _frozen_loss(run: Run) -> Trouble | None:
             return None
     first = final_streak(first, lambda index: bad_loss(run, index) or bad_norm(run, index))
     return from_record(run, first, "stalled", "zero loss" if value == 0 else "frozen", summary)
+
+
+def _is_seldom_refreshed(run: Run, first: int, value: float) -> bool:
+    """Whether two other losses each stood for over half as long, as on a bar redrawn between updates."""
+    length = len(run) - first
+    stretches = groupby(run.records.loss[max(0, first - 10 * length) : first])
+    held = {loss for loss, same in stretches if 2 * len(list(same)) > length}
+    return sum(abs(loss - value) > 0.005 * abs(value) for loss in held) >= 2
 
 
 def _rounding_hides_change(value: float, before: list[float]) -> bool:

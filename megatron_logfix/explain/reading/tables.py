@@ -1,0 +1,40 @@
+"""Tables with a header row, such as CSV: writes each row as the `name: value` fields that it stands for."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from .names import meaning
+from .sources import as_text
+
+LONGEST_HEADER = 4000
+_NUMBER = re.compile(r"[-+]?(?:\.?\d|nan|inf)", re.IGNORECASE)
+
+
+class Table(NamedTuple):
+    delimiter: str | None  # None for columns aligned with spaces
+    names: dict[int, str]  # of the columns that mean something, by index
+    position: int  # the index of a step or epoch column
+
+    def fields(self, line: bytes) -> bytes | None:
+        """Nothing, if the line is no row of this table."""
+        cells = [cell.strip(' "') for cell in as_text(line).split(self.delimiter)]
+        filled = [index for index in self.names if index < len(cells) and _NUMBER.match(cells[index])]
+        if self.position not in filled or len(filled) < 2:
+            return None
+        return (", ".join(f"{self.names[index]}: {cells[index]}" for index in filled) + "\n").encode()
+
+
+def table_under(header: bytes) -> Table | None:
+    """The table that a line without values begins, if it names a step or an epoch, and a loss."""
+    if len(header) > LONGEST_HEADER:
+        return None
+    text = as_text(header).lower()
+    delimiter = next((mark for mark in "\t|,;" if mark in text), None)
+    cells = [cell.strip(' "') for cell in (text.split(delimiter) if delimiter else re.split(" {2,}", text))]
+    fields = {index: found.field for index, cell in enumerate(cells) if (found := meaning(cell))}
+    positions = [index for index, field in fields.items() if field in ("step", "epoch")]
+    if not positions or "loss" not in fields.values():
+        return None
+    return Table(delimiter, {index: cells[index] for index in fields}, positions[0])
