@@ -30,9 +30,15 @@ MISAVERAGED_EXPERTS = (
     "in a model with experts, this DeepSpeed release averages some gradients over the wrong number of ranks. "
     f"{_LEFT_ALONE} To avoid it, use a later release"
 )
-STARVED_STAGE = (
-    "a pipeline stage's optimizer gets only zeros as gradients, so that stage does not learn and the "
-    "reported norm leaves it out. Some DeepSpeed releases do this with ZeRO 1: use ZeRO 0 or a later release"
+_AS_HANDED_OVER = "The update is left alone, and the reported norm is that of what the optimizer gets."
+LOST_GRADIENTS = (
+    "the gradients that DeepSpeed hands the optimizer are not the mean of those from the backward passes. "
+    "Unless your own code changes them, this release is dropping micro-batches or a pipeline stage. "
+    f"{_AS_HANDED_OVER} To avoid it, use another ZeRO stage or DeepSpeed release"
+)
+UNCLEARED_GRADIENTS = (
+    "DeepSpeed does not clear the gradients after a step, so each update includes all the earlier ones. "
+    f"{_AS_HANDED_OVER} To avoid it, call engine.zero_grad() after each step, or use ZeRO"
 )
 UNAVERAGED_REPLICAS = (
     f"DeepSpeed's BF16_Optimizer is not averaging the gradients across data-parallel ranks. {_LEFT_ALONE} "

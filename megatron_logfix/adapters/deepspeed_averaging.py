@@ -1,4 +1,4 @@
-"""Checks, on an engine's first steps, that DeepSpeed really averages the gradients over its ranks."""
+"""Checks once that the gradients which DeepSpeed holds are the mean of those that autograd made."""
 
 from __future__ import annotations
 
@@ -13,92 +13,91 @@ import torch.distributed as dist
 from .. import messages
 from ..norm import sum_of_squares
 from ..overrides import Overrides
-from ..ranks import Ranks
+from ..record import unusable
 from ..supervisor import Supervisor
 from .deepspeed_gradients import Gradients, is_expert
 
 _MOST_TRIES = 30  # steps; the first ones may all overflow
-_STAGE_CHECK_STEP = 3  # not the first, where a last layer of zeros rightly sends nothing back
 
 
 class AveragingAudit:
-    """Leaves what it finds in `gradients.unreduced` and `gradients.excess_by_kind`."""
+    """Follows one small ordinary parameter and one expert. Leaves its corrections in `gradients`."""
 
     def __init__(self, gradients: Gradients) -> None:
         self.gradients = gradients
         self.hooks = Overrides()
-        self._steps = 0
-        self._replicas_due = gradients.accumulates_in_fp32 and gradients.replicas > 1
-        self._kinds_due = {True, False} if gradients.replicas > 1 else set()  # is_expert, for each kind
-        self._samples: dict[bool, Any] = {}  # the smallest parameter of each kind, in a model with experts
-        self._raw: dict[bool, Any] = {}  # its gradient as autograd made it, summed over micro-batches
-        trained = [p for p in gradients.engine.module.parameters() if p.requires_grad]
-        for kind in self._kinds_due if any(map(is_expert, trained)) else ():
-            if of_kind := [p for p in trained if is_expert(p) == kind]:
-                sample = self._samples[kind] = min(of_kind, key=torch.Tensor.numel)
+        self._samples: dict[bool, Any] = {}  # by is_expert
+        self._raw: dict[bool, Any] = {}  # each one's gradient, summed over this rank's micro-batches
+        engine = gradients.engine
+        # ZeRO 3 has no known fault of this kind, and sequence parallelism has its own average.
+        exempt = engine.zero_optimization_stage() == 3 or vars(engine).get("sequence_parallel_size", 1) > 1
+        self._tries_left = 0 if exempt else _MOST_TRIES
+        for kind in () if exempt else (False, True):
+            if candidates := [p for p in _averaged_parameters(engine.module) if is_expert(p) == kind]:
+                sample = self._samples[kind] = min(candidates, key=torch.Tensor.numel)
                 self.hooks.on_undo(sample.register_hook(partial(self._saw, kind)).remove)
 
     def settle(self, supervisor: Supervisor) -> None:
         """Call on every rank before each update."""
-        self._steps += 1
-        if self._steps == _STAGE_CHECK_STEP and self.gradients.stages > 1:
-            self._look_for_a_starved_stage(supervisor)
-        if self._steps <= _MOST_TRIES:
-            if self._replicas_due:
-                self._compare_replicas(supervisor)
-            for kind in sorted(self._kinds_due):
-                self._compare_with_autograd(kind, supervisor)
-        if not self._kinds_due or self._steps == _MOST_TRIES:
+        if not self._tries_left:
+            return
+        gradients = self.gradients
+        own = [self._compare(kind) for kind in self._samples]
+        reports = [report for each in gradients.ranks.gather(own) for report in each]
+        self._tries_left -= 1
+        if not any(unusable(math.sqrt(true + held)) for _, true, held, _ in reports):
+            self._tries_left = 0
+            for key in sorted({report[0] for report in reports}):
+                self._judge(key[1], [report[1:] for report in reports if report[0] == key], supervisor)
+        if not self._tries_left:
             self.hooks.undo()
 
     def _saw(self, kind: bool, gradient: torch.Tensor) -> None:
-        self._raw[kind] = self._raw.get(kind, 0.0) + gradient.detach().float()
+        if not gradient.is_sparse:
+            self._raw[kind] = self._raw.get(kind, 0.0) + gradient.detach().float()
 
-    def _look_for_a_starved_stage(self, supervisor: Supervisor) -> None:
-        """0.10.1 with ZeRO 1 loses the gradients of every stage but the last."""
-        gradients = self.gradients
-        held = [gradient for _, gradient in gradients.held()]
-        own = (gradients.stage, len(held), float(sum_of_squares(held)))
-        everyone = [each for each in gradients.ranks.gather(own) if each[1]]
-        fed = {stage for stage, _, square in everyone if square != 0}
-        if fed and fed != {stage for stage, _, _ in everyone}:
-            supervisor.note(messages.STARVED_STAGE)
+    def _compare(self, kind: bool) -> tuple[tuple[int, bool, int], float, float, int]:
+        """The square of the sample's true gradient and of the one held, and how many ranks have a copy."""
+        gradients, sample = self.gradients, self._samples[kind]
+        groups = sys.modules["deepspeed.utils.groups"]
+        group = groups._get_expert_data_parallel_group(sample.group_name) if kind else gradients.data_group
+        raw = torch.zeros_like(sample, dtype=torch.float32) + self._raw.pop(kind, 0.0)
+        dist.all_reduce(raw, group=group)
+        copies = dist.get_world_size(group)
+        true = float(sum_of_squares([raw])) / gradients.replicas**2
+        held = float(sum_of_squares(g for p, g in gradients.held() if p is sample))
+        return (
+            (gradients.stage, kind, gradients.tensor_rank),
+            true,
+            held * (copies if gradients.zero else 1),
+            copies,
+        )
 
-    def _compare_replicas(self, supervisor: Supervisor) -> None:
-        """BF16_Optimizer has shipped with its all-reduce in the wrong place, so that replicas differ."""
+    def _judge(self, kind: bool, reports: list[tuple[float, float, int]], supervisor: Supervisor) -> None:
         gradients = self.gradients
-        own = float(sum_of_squares(g for p, g in gradients.held() if not is_expert(p)))
-        everyone = Ranks([gradients.data_group], gradients.ranks.device).gather(own)
-        differ, total = gradients.ranks.total([max(everyone) > min(everyone) * (1 + 1e-6), own])
-        self._replicas_due = not math.isfinite(total)
-        if differ and not self._replicas_due:
-            gradients.unreduced = True
-            self._kinds_due.discard(False)
+        trues, helds, (copies, *_) = zip(*reports)
+        if not sum(trues):
+            return
+        ratio = math.sqrt(sum(helds) / sum(trues))
+        # With experts, old releases divide theirs by too few ranks, or the other gradients twice.
+        suspected = gradients.replicas / copies if kind else 1 / gradients.replicas
+        if gradients.accumulates_in_fp32 and not kind and max(helds) > min(helds) * (1 + 1e-6):
+            gradients.unreduced = True  # BF16_Optimizer has shipped with its all-reduce in the wrong place
             supervisor.note(messages.UNAVERAGED_REPLICAS)
-
-    def _compare_with_autograd(self, kind: bool, supervisor: Supervisor) -> None:
-        """In a model with experts, old releases divide one kind of gradient by the wrong number of ranks."""
-        gradients, sample = self.gradients, self._samples.get(kind)
-        true = held = 0.0
-        suspected = 1 / gradients.replicas
-        if sample is not None:
-            copies = gradients.data_group
-            if kind:
-                copies = sys.modules["deepspeed.utils.groups"]._get_expert_data_parallel_group(
-                    sample.group_name
-                )
-                suspected = gradients.replicas / dist.get_world_size(copies)
-            raw = torch.zeros_like(sample, dtype=torch.float32) + self._raw.pop(kind, 0.0)
-            dist.all_reduce(raw, group=copies)
-            true = float(sum_of_squares([raw])) / gradients.replicas**2
-            held = float(sum_of_squares(g for p, g in gradients.held() if p is sample))
-            held *= dist.get_world_size(copies) if gradients.zero else 1
-        holds = sample is not None
-        true, held, suspected, holders = gradients.ranks.total([true, held, suspected * holds, holds])
-        ratio = math.sqrt(held / true) if true else math.nan
-        if not holders or math.isclose(ratio, 1, rel_tol=0.05):
-            self._kinds_due.discard(kind)
-        elif math.isclose(ratio, suspected / holders, rel_tol=0.05):
-            self._kinds_due.discard(kind)
-            gradients.excess_by_kind[kind] = suspected / holders
+        elif math.isclose(ratio, 1, rel_tol=0.15):
+            return
+        elif gradients.engine.has_moe_layers and math.isclose(ratio, suspected, rel_tol=0.05):
+            gradients.excess_by_kind[kind] = suspected
             supervisor.note(messages.MISAVERAGED_EXPERTS)
+        else:
+            supervisor.note(messages.LOST_GRADIENTS)
+
+
+def _averaged_parameters(model: Any) -> list[Any]:
+    """Those whose gradient is a plain mean over replicas: not also summed over stages or sequence parts."""
+    tied = {id(p) for module in getattr(model, "tied_modules", {}).values() for p in module.parameters()}
+    return [
+        p
+        for p in model.parameters()
+        if p.requires_grad and id(p) not in tied and not getattr(p, "sequence_parallel", False)
+    ]

@@ -9,6 +9,7 @@ import torch
 
 from .. import messages
 from ..models import named_parameters
+from ..norm import sum_of_squares
 from ..overrides import MissingSeam, Overrides, nothing, require
 from ..ranks import bad_names
 from ..record import Evidence, Step, unusable
@@ -66,6 +67,8 @@ class Update:
                 during.wrap(optimizer, "step", self._wrapper_step)
             take_model_step()
         assert self.step and self.step.grad_norm is not None
+        if self._wrapped and not self.supervisor.policy.has_updated and not gradients.zero:
+            self._check_that_gradients_are_cleared()
         # Callers expect the type that this release returns.
         stock, norm = engine._global_grad_norm, self.step.grad_norm
         vars(engine)["_global_grad_norm"] = (
@@ -197,6 +200,10 @@ class Update:
         if not calls and self.step and not self.step.bad_gradients and not self.optimizer.overflow:
             self.supervisor.note(messages.NO_UPDATE)
         return bool(calls)
+
+    def _check_that_gradients_are_cleared(self) -> None:
+        if not self.gradients.accumulates_in_fp32 and sum_of_squares(g for _, g in self.gradients.held()) > 0:
+            self.supervisor.note(messages.UNCLEARED_GRADIENTS)
 
     def _drop_gradients(self) -> None:
         if self.gradients.accumulates_in_fp32:

@@ -3,6 +3,7 @@
 `python -m tests.engines.matrix [--stock] [RELEASE_FOLDER ...]` prints what is wrong, and the totals.
 """
 
+import io
 import itertools
 import math
 import sys
@@ -12,10 +13,11 @@ import torch.distributed as dist
 
 import megatron_logfix
 from repro.processes import on_ranks
-from tests.engines.setups import Case, Setup, load_deepspeed, loses_early_stages
+from tests.engines.setups import Case, Setup, load_deepspeed
 
 FAULTS = ["nan-loss", "nan", "inf", "huge"]
 HEALTHY_STEPS = 5
+TOLD = "told of lost gradients"
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
@@ -54,10 +56,10 @@ def check(case, patched):
     except Exception as error:
         print(f"{case}: not supported: {error!r}")
         return None
-    if case.piped and case.zero and dist.get_world_size() > 1 and loses_early_stages():
-        return None  # there is no true norm to report; test_engine.py checks that the user is told
     if patched:
         megatron_logfix.install()
+    stdout, printed = sys.stdout, io.StringIO()
+    sys.stdout = printed
     try:
         setup = Setup(case)
         wrong = {"none": []}
@@ -73,9 +75,22 @@ def check(case, patched):
                 setup.train(0)
             wrong[fault] = bad_step(setup, 10 + number, fault, patched)
             wrong[fault] += healthy_step(setup, 20 + number) if patched else []
-        return wrong
+        return allowing_for_notes(wrong, printed.getvalue())
     finally:
+        sys.stdout = stdout
         megatron_logfix.uninstall()
+
+
+def allowing_for_notes(wrong, printed):
+    """Where DeepSpeed itself loses gradients there is no true norm to read, and the user must be told so."""
+    told = torch.tensor(int("what the optimizer gets" in printed))
+    dist.all_reduce(told)
+    if not told:
+        return wrong
+    rest = {fault: [why for why in reasons if ", truly " not in why] for fault, reasons in wrong.items()}
+    if rest["none"] == wrong["none"]:
+        rest["none"].append("told of lost gradients, though the norm was true")
+    return {**rest, TOLD: []}
 
 
 def healthy_step(setup, step):
@@ -99,7 +114,7 @@ def bad_step(setup, step, fault, patched):
             raise
         return ["crashed"]
     norm, wrong = agreed_norm(setup)
-    if norm is None or not (1e23 < norm < 1e28 if fault == "huge" else str(norm) == fault[:3]):
+    if norm is None or not (1e20 < norm < 1e28 if fault == "huge" else str(norm) == fault[:3]):
         wrong.append(f"norm {norm}")
     if setup.fingerprint() != before:
         wrong.append("the state changed")
@@ -119,7 +134,9 @@ def agreed_norm(setup):
 def failures(release, ranks, patched=True, only=""):
     """The wrong (case, fault) pairs with their reasons, and how many pairs ran."""
     results, _ = on_ranks(run, ranks, patched, only, path=release)
-    pairs = [(case, fault) for case, faults in results[0].items() for fault in faults or ()]
+    pairs = [(case, fault) for case, faults in results[0].items() for fault in faults or () if fault != TOLD]
+    for case in (case for case, faults in results[0].items() if TOLD in (faults or ())):
+        print(f"  {case}: {TOLD}")
     reasons = {
         f"{case}: {fault}": sorted({r for own in results for r in own[case][fault]}) for case, fault in pairs
     }

@@ -1,7 +1,6 @@
 """Tiny DeepSpeed engines in every layout, each with a float64 reference that does not use DeepSpeed."""
 
 import contextlib
-import functools
 import gc
 import hashlib
 import logging
@@ -282,16 +281,6 @@ class Setup:
     def fingerprint(self):
         digest = hashlib.sha1(b"".join(tensor.numpy().tobytes() for tensor in self.tensors())).hexdigest()
         return digest, self.adam.param_groups[0]["lr"]
-
-
-@functools.lru_cache(maxsize=None)
-def loses_early_stages():
-    """Whether this release, unpatched, gives a pipeline's first stage no gradients under ZeRO 1."""
-    setup = Setup(Case("fp32", 1, layout="pipeline"))
-    setup.train(0)
-    moments = sum(state["exp_avg"].abs().sum() for state in setup.adam.state.values())
-    dist.all_reduce(moments, dist.ReduceOp.MIN)
-    return bool(moments == 0)
 
 
 def spoil(gradient, fault):

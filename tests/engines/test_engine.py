@@ -12,7 +12,7 @@ import torch.distributed as dist
 import megatron_logfix
 from repro.processes import on_ranks
 from tests.counting import counted
-from tests.engines.setups import Case, Setup, load_deepspeed, loses_early_stages
+from tests.engines.setups import Case, Setup, load_deepspeed
 
 STORIES = []
 
@@ -174,16 +174,6 @@ def a_scale_that_was_never_applied_is_told_once():
         for step in range(3):
             setup.train(step)
     assert sum("never applied" in line for line in lines) == (factors == [1])
-
-
-@story
-def a_stage_that_gets_no_gradients_is_told_once():
-    expected = loses_early_stages()
-    with patched() as lines:
-        setup = Setup(Case("fp32", 1, layout="pipeline"))
-        for step in range(5):
-            setup.train(step)
-    assert sum("only zeros" in line for line in lines) == expected
 
 
 @story
