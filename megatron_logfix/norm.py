@@ -6,8 +6,10 @@ import math
 from typing import Any, Iterable, Iterator
 
 import torch
+from torch._utils import _flatten_dense_tensors
 
-_ROW = 512  # elements summed in float32; the rows are then combined in float64
+_ROW = 2048  # elements summed in float32; the rows are then combined in float64
+_BF16_ROW = 512  # shorter, because each row's norm is rounded to bfloat16 and more rows average that out
 _SMALL = 2**13  # a tensor below this is cheaper to copy into a chunk than to measure by itself
 _CHUNK = 2**17  # elements copied at a time, so that the copy stays in cache
 _HEAVY = 1e-4  # a row with more than this share of the total may not be rounded to bfloat16
@@ -76,19 +78,20 @@ def _by_rows(tensors: list[torch.Tensor]) -> torch.Tensor:
     wide = torch.float64 if dtype == torch.float64 else torch.float32
     # torch widens float16 faster than it takes its norm, and small bfloat16 inputs have only heavy rows.
     in_place = dtype == wide or (
-        dtype == torch.bfloat16 and sum(map(torch.Tensor.numel, tensors)) > _ROW / _HEAVY
+        dtype == torch.bfloat16 and sum(map(torch.Tensor.numel, tensors)) > _BF16_ROW / _HEAVY
     )
+    row = _ROW if dtype == wide else _BF16_ROW
     blocks, rest = [], []
     for tensor in tensors:
         size = tensor.numel()
         if size < _SMALL or not in_place or not (tensor := _in_memory_order(tensor)).is_contiguous():
             rest.append(tensor)
-        elif size % _ROW:
-            head, tail = tensor.view(-1).split(size - size % _ROW)
-            blocks.append(head.view(-1, _ROW))
+        elif size % row:
+            head, tail = tensor.view(-1).split(size - size % row)
+            blocks.append(head.view(-1, row))
             rest.append(tail)
         else:
-            blocks.append(tensor.view(-1, _ROW))
+            blocks.append(tensor.view(-1, row))
     total = _squares(_chunks(rest), wide, device)
     if not blocks:
         return total
@@ -131,13 +134,13 @@ def _chunks(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
             else:
                 yield from _chunks(tensor.chunk(2) if len(tensor) > 1 else [tensor[0]])
             continue
-        batch.append(tensor if tensor.ndim == 1 else tensor.reshape(-1))
+        batch.append(tensor)
         filled += size
         if filled >= _CHUNK:
-            yield torch.cat(batch)
+            yield _flatten_dense_tensors(batch)
             batch, filled = [], 0
     if filled:
-        yield torch.cat(batch)
+        yield _flatten_dense_tensors(batch)
 
 
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:

@@ -35,10 +35,11 @@ class BackwardTracer:
         self._escaped: Cause | None = None  # reached an input: of a pipeline stage, or of a checkpointed part
         self._scope: Scope | None = None
         self._clock = 0
+        self.finished = False  # set at the first finding: nothing later in the pass can be the cause
 
     def tag(self, tensors: Iterable[torch.Tensor], scope: Scope) -> None:
         """Give `scope` every node behind these tensors that no scope has yet."""
-        waiting = [tensor.grad_fn for tensor in tensors]
+        waiting = [] if self.finished else [tensor.grad_fn for tensor in tensors]
         while waiting:
             node: Any = waiting.pop()
             if node is None or node in self._tagged:
@@ -55,7 +56,7 @@ class BackwardTracer:
                 self._handles.append(node.register_prehook(lambda _: self._resume(scope)))
 
     def close(self) -> None:
-        if self._escaped:
+        if self._escaped and not self.finished:
             self._found(self._escaped)
         for handle in self._handles:
             handle.remove()
@@ -64,6 +65,8 @@ class BackwardTracer:
         self._flowing.clear()
 
     def _after_node(self, node: Any, scope: Scope, produced: Any, received: Any) -> None:
+        if self.finished:
+            return
         self._clock += 1
         self._scope = scope
         cause = None
@@ -86,6 +89,8 @@ class BackwardTracer:
         return Cause(scope, place, value, self._clock, True)
 
     def _at_leaf(self, node: Any, scope: Scope, gradient: torch.Tensor | None) -> None:
+        if self.finished:
+            return
         leaf, cause = node.variable, self._flowing.pop(node, None)
         # With Megatron's fused accumulation, autograd gets an uninitialised placeholder.
         if (

@@ -44,7 +44,7 @@ def map_tensors(nest: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> An
 
 
 def flaw(tensor: torch.Tensor) -> str | None:
-    """ "nan", else "inf", else "-inf", if the tensor holds any; None if it is finite."""
+    """The worst that a tensor holds, of "nan", "inf" and "-inf"; None if it is finite."""
     if not tensor.is_floating_point():
         return None
     values = local_values(tensor)

@@ -32,6 +32,9 @@ _ROLES = {
 }
 
 
+_untraced = getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)
+
+
 @dataclass
 class Finding:
     order: tuple[Any, ...]  # the least is the earliest, across ranks too
@@ -99,17 +102,23 @@ class Tracer:
     def in_loss_function(self) -> bool:
         return self._in_forward and self._scopes[-1].place == "loss" and len(self._scopes) == 1
 
+    @property
+    def _finished(self) -> bool:
+        """A forward finding is the earliest that this rank can have; the rest runs untraced."""
+        return bool(self.findings) and self.findings[-1].order[0] == 0
+
     def refuse_collective(self) -> NoReturn:
         self.met_collective = True
         raise RuntimeError("a collective in a replay on one rank")
 
     def _guarded(self, action: Callable[..., Any], *args: Any) -> None:
         """Our own work is not traced, and a fault in it must not stop a pass that other ranks wait on."""
-        if self._busy or self.failure:
+        if self._busy or self.failure or self._finished:
             return
         self._busy = True
         try:
-            action(*args)
+            with _untraced():
+                action(*args)
         except Exception as error:
             self.failure = repr(error)[:200]
         finally:
@@ -151,8 +160,7 @@ class Tracer:
             self._found(cause, phase=0)
 
     def _tag(self, nest: Any) -> None:
-        if not self.findings:
-            self._backward.tag(tensors_in(nest), self._scopes[-1])
+        self._backward.tag(tensors_in(nest), self._scopes[-1])
 
     def _resume(self, scope: Scope) -> None:
         """Activation checkpointing is about to run part of the forward pass again, from within `scope`."""
@@ -161,7 +169,7 @@ class Tracer:
     # Operations.
 
     def _operation(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if self._busy or not self._in_forward:
+        if self._busy or not self._in_forward or self._finished:
             return function(*args, **kwargs)
         role = _role(getattr(function, "__name__", ""))
         if (
@@ -264,6 +272,7 @@ class Tracer:
         self._found(cause, phase=1)
 
     def _found(self, cause: Cause, phase: int) -> None:
+        self._backward.finished = True
         scope = cause.scope
         module = scope.name if cause.place in ("forward", "backward") else None
         if cause.weight:
