@@ -166,6 +166,8 @@ FORMATS = {
     "sentence": lambda s: f"Training loss (one batch) at step {s.number}: {s.loss:.4f}",
     "cost": lambda s: f"Cost after iteration {s.number}: {s.loss:.4f}",
     "arrows": lambda s: f"step - {s.number}, loss -> {s.loss:.4f}",
+    "loss first": lambda s: f"step {s.number} | loss train: {s.loss:.3f}, loss val: 2.5",
+    "padded": lambda s: f"global_step: {s.number}, loss: {format(s.loss, '.4f'):x<8}, lr: 0.001",
     "cross entropy": lambda s: f"step={s.number} ce={s.loss:.4f}",
     "several lines": lambda s: (
         f"[step={s.number}/90000]\n    optim/total_grad_norm={s.norm:.4f}\n"

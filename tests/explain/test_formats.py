@@ -82,6 +82,14 @@ def test_steps_that_start_again_with_no_word_of_an_epoch_are_one_run(explain):
     assert explain(text(healthy(20), form) + text(healthy(10, seed=1), form))["runs"] == 2
 
 
+def test_epochs_whose_bars_are_caught_at_any_count_are_one_run(explain):
+    counts = [700, 900, 30, 900, 410, 880, 5]
+    log = text(
+        jumps(healthy(70), 41, to=6), lambda s: FORMATS["keras"](s._replace(number=counts[s.number % 7]))
+    )
+    assert (explain(log)["verdict"], explain(log)["runs"]) == ("diverged", 1)
+
+
 def test_a_bar_that_is_reset_before_its_epoch_is_renamed_is_no_restart(explain):
     def form(s):
         epoch, done = divmod(s.number - 1, 20)

@@ -166,11 +166,17 @@ def test_a_bar_that_moves_on_shows_that_the_search_ended(explain):
     assert explain(search + "".join(bars[8:]))["verdict"] == "benign_overflow"
 
 
-def test_the_minimum_scale_error(explain):
+@pytest.mark.parametrize(
+    "error",
+    [
+        "Exception: Current loss scale already at minimum - cannot decrease scale anymore.",
+        "Exception: skipped 30 iterations in a row due to overflow, exiting",
+        "RuntimeError: grad_scale is too small",
+    ],
+)
+def test_the_minimum_scale_error(explain, error):
     log = text(healthy(), NANOGPT) + "".join(logs.deepspeed_overflow(s, s / 2) for s in halvings(8, 3))
-    answer = explain(
-        log + "Exception: Current loss scale already at minimum - cannot decrease scale anymore."
-    )
+    answer = explain(log + error)
     assert (answer["verdict"], answer["certainly_dead"]) == ("scale_collapse", True)
 
 
@@ -397,3 +403,13 @@ def test_a_loss_that_is_only_refreshed_now_and_then_is_not_frozen(explain):
 
 def test_a_paste_that_ends_on_three_equal_losses_is_not_called_fine(explain):
     assert explain(text(change(healthy(6), 4, loss=6.9078), NANOGPT))["verdict"] == "unknown"
+
+
+def test_a_loss_that_moves_only_in_its_last_digits_and_has_gained_nothing_is_frozen(explain):
+    def settles(at):
+        return [s._replace(loss=at + s.norm * 1e-5) if s.number > 20 else s for s in healthy(first=11)]
+
+    assert explain(text(settles(6.9)[10:], JSON))["gist"] == ("stalled", 21)
+    assert explain(text(settles(4.9), JSON))["verdict"] == "healthy"  # it has converged
+    warm_up = text(settles(6.9)[10:], lambda s: f"step {s.number} loss {s.loss} lr 1e-9")
+    assert explain(warm_up)["verdict"] == "healthy"

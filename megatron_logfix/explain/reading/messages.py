@@ -46,6 +46,7 @@ MESSAGES: tuple[tuple[str, ...], ...] = (
     ("quoted", r"\[logfix\]|\.{6} (?:0|[a-z]{1,20}$)|^\s*(?:raise|assert|if|print)\b|namespace\("),
     ("first bad", r"first bad iteration: (?P<step>0{1,15})"),
     ("floor", r"loss scale already at minimum|minimum loss scale reached"),
+    ("floor", r"scale is too small|in a row.{0,40}overflow", _FATAL),
     ("tensorboard", r"nan or inf found in input tensor"),
     ("", r"no (?:grad )?overflow|overflow on iteration|\bno (?:nan|inf)"),
     (

@@ -15,6 +15,7 @@ STEP_NAMES = (
     *("step", "steps", "iters", "update", "updates", "it", "batch", "batches", "batch idx"),
     *("current steps", "cur step", "step count", "minibatch"),
 )
+BATCH_NAMES = ("counter", "batch", "batches", "batch idx")  # these start again with each epoch
 EPOCH_NAMES = ("epoch", "epochs", "ep", "epo", "train", "training")
 SECTION = re.compile(r"^(?:train(?:ing|er)?|optim|metrics|stats)[/.]|^_")
 # A word before a step's or an epoch's name that makes it a setting or a measure.
@@ -65,6 +66,8 @@ def meaning(label: str) -> Meaning | None:
     words = label.split()
     if len(words) > 1 and words[-1] == "value":
         words.pop()
+    elif words[-2:-1] == ["loss"] and LOSS_QUALIFIERS.fullmatch(words[-1]):
+        words[-2:] = words[-1], "loss"
     if not words:
         return None
     name = _spaced(SECTION.sub("", words[-1]))

@@ -11,6 +11,7 @@ from itertools import compress, groupby, islice
 from typing import Iterator, Sequence
 
 from ..records import Event, Records, Run
+from .names import BATCH_NAMES
 from .reader import Reader
 from .shapes import MEGATRON, SKIP_COUNTER, Stream
 
@@ -108,28 +109,12 @@ def _positions(stream: Stream, records: Records, events: list[Event]) -> Sequenc
     if stream.has_epoch:
         return array("d", [epoch * _EPOCH + step for epoch, step in zip(records.epoch, records.step)])
     headings = [event for event in events if event.kind == "epoch" and event.step is not None]
-    if stream == MEGATRON or _ascending(records.step):
+    if stream == MEGATRON or not headings or _ascending(records.step):
         return records.step
-    if not headings:
-        return _across_unmarked_epochs(records)
     places = [heading.place for heading in headings]
     epochs = [0, *(heading.step or 0 for heading in headings)]
     records.epoch = array("d", [epochs[bisect_right(places, place)] for place in records.place])
     return _positions(stream._replace(has_epoch=True), records, events)
-
-
-def _across_unmarked_epochs(records: Records) -> Sequence[float]:
-    """A count that starts again at its end begins an epoch, unless the loss starts again as well."""
-    steps, losses = records.step, records.loss
-    ends, epochs, positions = (max(steps), min(steps)), 0, array("d", steps[:1])
-    for row in range(1, len(records)):
-        if (steps[row - 1], steps[row]) == ends and steps[row] < steps[row - 1]:
-            first, before, after = losses[0], losses[row - 1], losses[row]
-            epochs += (
-                abs(after - before) < abs(after - first) if math.isfinite(after) else math.isfinite(first)
-            )
-        positions.append(epochs * _EPOCH + steps[row])
-    return positions
 
 
 def _ascending(positions: Sequence[float]) -> bool:
@@ -167,8 +152,9 @@ def _carries_on(positions: Sequence[float], row: int) -> bool:
 def _split_by_step(
     stream: Stream, records: Records, positions: Sequence[float], rows: range
 ) -> Iterator[list[int]]:
-    """A step that goes back starts a new run, unless it is a repeat, a slower rank's or a stray."""
+    """A step that goes back starts a new run, unless it is a repeat, a slower rank's or another pass."""
     loss, norm, rank = records.loss, records.norm, records.rank
+    passed: list[int] = []  # the rows of the run's earlier passes
     kept: list[int] = []
     reached: list[float] = []
     rank_reached: dict[float, float] = {}
@@ -191,21 +177,27 @@ def _split_by_step(
                     loss[twin], norm[twin] = loss[row], norm[row]  # a NaN on any rank is the step's NaN
                 rank_reached[rank[row]] = position
                 continue
-            if stream.step == "counter" and _is_stray(records, positions, row, rows):
-                continue
-            yield kept
+            passed += kept
+            if stream.step not in BATCH_NAMES or not _begins_another_pass(
+                records, passed[0], passed[-1], row
+            ):
+                yield passed
+                passed = []
+            elif row == rows[-1] and math.isfinite(loss[row]) == math.isfinite(loss[passed[-1]]):
+                yield passed  # most likely a closing evaluation, and it adds nothing
+                return
             kept, reached, rank_reached = [], [], {}
         kept.append(row)
         reached.append(position)
         rank_reached[rank[row]] = position
-    yield kept
+    yield passed + kept
 
 
-def _is_stray(records: Records, positions: Sequence[float], row: int, rows: range) -> bool:
-    """A bare count that goes back for one record is a bar being reset, or another loop's."""
-    if row == rows[-1]:
-        return math.isfinite(records.loss[row]) or not math.isfinite(records.loss[row - 1])
-    return positions[row + 1] > positions[row - 1]
+def _begins_another_pass(records: Records, first: int, last: int, row: int) -> bool:
+    """A count of batches that goes back is a new epoch or another loop, unless the loss goes back too."""
+    start, before, after = (records.loss[index] for index in (first, last, row))
+    same_state = not math.isfinite(after) or abs(after - before) <= abs(after - start)
+    return same_state and records.step[row] < records.step[last] and records.epoch[row] == records.epoch[last]
 
 
 def _without_echoes(records: Records, rows: range) -> Sequence[int]:

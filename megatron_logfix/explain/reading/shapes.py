@@ -33,7 +33,7 @@ _VALUE = re.compile(
     r"|(?P<whole>0{1,3}(?:,000){1,4}(?![0.])|0{1,18}(?![0.]|e[-+]?0))"
     r"(?P<total> {0,9}/ {0,12}0[0,]{0,18}|it(?= \[))?"
     r"|[-+]?(?:0{1,320}\.?0{0,40}|\.0{1,40})(?:e[-+]?0{1,3})?"
-    r"|[-+]?(?P<bad>nan|inf(?:inity)?)\b(?![ _]iterations)|(?P<none>n/a|none|null)\b)"
+    r"|[-+]?(?P<bad>nan|inf(?:inity)?)(?=x{0,9}\b)(?![ _]iterations)|(?P<none>n/a|none|null)\b)"
 )
 # Matched against the text before a value, reversed: what joins a name to its value, then the name.
 _LABEL = re.compile(

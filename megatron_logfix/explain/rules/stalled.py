@@ -12,6 +12,8 @@ from .trouble import Trouble, falls, final_streak, from_record, median, to_the_e
 
 CONVERGED = 0.01  # a loss that was already below this may well round to 0
 SUSPECT_REPEATS = 3
+FLAT = 1e-5  # of the loss; any batch that the model tells apart from another moves it more
+FLAT_RECORDS = 8
 
 
 def stalled(run: Run) -> Trouble | None:
@@ -20,13 +22,21 @@ def stalled(run: Run) -> Trouble | None:
         norm = run.records.norm[index]  # one that is absent or not finite does not move either
         watch.observe(run.records.loss[index] if run.has_loss else None, -1 if bad_norm(run, index) else norm)
     frozen = _frozen_loss(run) if watch.loss_frozen else None
-    return (
-        frozen
-        or _zero_norm(run, watch.norm_at_zero)
-        or _sudden_zero(run)
-        or _stale_norm(run)
-        or _freezing(run)
-    )
+    frozen = frozen or _zero_norm(run, watch.norm_at_zero) or _sudden_zero(run) or _stale_norm(run)
+    return frozen or _flat(run) or _freezing(run)
+
+
+def _flat(run: Run) -> Trouble | None:
+    """The loss moves in its last digits only, at a level no better than where it began."""
+    losses = run.records.loss
+    if not run.has_loss or "idle" in run.traits:
+        return None
+    margin = FLAT * abs(losses[-1])
+    first = final_streak(len(run), lambda index: abs(losses[index] - losses[-1]) < margin)
+    if len(set(losses[first:])) < FLAT_RECORDS or losses[-1] < losses[0] - margin:
+        return None
+    summary = f"the loss stays at {losses[-1]:.5g} {to_the_end(run, first)}"
+    return from_record(run, first, "stalled", "frozen", summary)
 
 
 def _freezing(run: Run) -> Trouble | None:
