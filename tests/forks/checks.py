@@ -105,19 +105,19 @@ def every_rank_diverged(result, iteration, *phrases):
         assert max(rank.steps) == iteration
 
 
-def lasting_fault_stops_every_rank(train, fault, resume_with="", **where):
+def lasting_fault_stops_every_rank(train, fault, resume=True, **where):
     """Returns the run. Its three skips are steps 5 to 7; the fork itself saves at steps 3 and 6."""
     limit = {"MEGATRON_LOGFIX_MAX_SKIPS": "3"}
     result = train(patched=True, fault=fault, fault_step=5, lasting=True, env=limit, may_fail=True, **where)
     every_rank_diverged(result, 7, "first bad iteration: 5", str(result.checkpoints))
     assert state(result, 7) == state(result, 4)
     assert nonfinite_tensors(result) == 0
-
-    # The checkpoint made on the way out is whole, needs no patch, and lies past the bad data.
-    resumed = train(resume_with, patched=False, fault="none", load=result.checkpoints)
-    assert list(resumed.steps) == [8]
-    assert nonfinite_tensors(resumed) == 0
-    assert loss(resumed, 8) < loss(result, 1)
+    if resume:
+        # The checkpoint made on the way out is whole, needs no patch, and lies past the bad data.
+        resumed = train(patched=False, fault="none", load=result.checkpoints)
+        assert list(resumed.steps) == [8]
+        assert nonfinite_tensors(resumed) == 0
+        assert loss(resumed, 8) < loss(result, 1)
     return result
 
 

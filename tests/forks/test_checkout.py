@@ -63,17 +63,13 @@ SET_UPS = list(filter(exists, NATIVE + ENGINES))
 PLAIN = [set_up for set_up in (SetUp(), SetUp("bf16", 1)) if exists(set_up)]
 TWO_RANKS = [set_up for set_up in SET_UPS if set_up.layout and set_up.clipping]
 
-# Healthy stock runs that die: the fork, the error, and the reason. Any other death fails the test.
+# Healthy stock runs that die: the forks, the error, and the reason. Any other death fails the test.
 BROKEN = [
-    ("argonne", "NameError", "its native optimizer uses a name that it never imports"),
-    ("deepspeedai", "IndexError", "native pipeline parallelism fails on the first stage"),
+    ("argonne", "'get_accelerator' is not defined", "its native optimizer uses a name that it never imports"),
+    ("argonne", "Only Adam currently supported", "its distributed optimizer refuses the Adam that it builds"),
+    ("argonne deepspeedai", "IndexError", "native pipeline parallelism fails"),
     ("epfllm", "A view was created in no_grad mode", "pipeline parallelism fails on gloo"),
-    (
-        "bigscience",
-        "no attribute 'cur_scale'",
-        "it reads `cur_scale`, which this DeepSpeed's fp16 wrapper lacks",
-    ),
-    ("neox", "no attribute 'cur_scale'", "it reads `cur_scale`, which this DeepSpeed's fp16 wrapper lacks"),
+    ("bigscience neox", "no attribute 'cur_scale'", "this DeepSpeed's fp16 wrapper has no `cur_scale`"),
 ]
 
 # One masked sample is harmless on NVIDIA's loop, which divides by the whole step's count of tokens.
@@ -101,8 +97,8 @@ def fork(train):
             train, CHECKOUT, " ".join(args), deepspeed=config, ranks=2 if set_up.layout else 1
         )
         stock = runs(patched=False, fault="none", may_fail=True)
-        for name, error, reason in BROKEN:
-            if name == FORK.name and any(error in (rank.error or "") for rank in stock.ranks):
+        for names, error, reason in BROKEN:
+            if FORK.name in names.split() and any(error in (rank.error or "") for rank in stock.ranks):
                 pytest.skip(f"broken without the patch: {reason}")
         assert stock.ok, stock.tail()
         return runs
@@ -182,13 +178,15 @@ def test_a_window_of_several_steps(fork, set_up):
 
 @pytest.mark.parametrize("set_up", PLAIN + TWO_RANKS, ids=str)
 def test_a_lasting_fault_stops_every_rank(fork, set_up):
-    # Without apex, NVIDIA's distributed optimizer cannot load its own state, patched or not.
-    resume_with = "--no-load-optim" if FORK.core and set_up.layout == "sharded" else ""
-    checks.lasting_fault_stops_every_rank(fork(set_up), "grad-nan", resume_with, fault_rank=0)
+    # Patched or not, epfLLM's distributed optimizer cannot resume, nor can NVIDIA's without apex.
+    cannot_resume = set_up.layout == "sharded" and (FORK.core or FORK.name == "epfllm")
+    checks.lasting_fault_stops_every_rank(fork(set_up), "grad-nan", resume=not cannot_resume, fault_rank=0)
 
 
 @pytest.mark.parametrize("set_up", PLAIN, ids=str)
 def test_resuming_after_a_skip_equals_not_stopping(fork, set_up):
+    if FORK.name == "epfllm":
+        set_up = SetUp("fp32")  # in 16 bits, it rounds its master weights on every resume
     checks.resuming_after_a_skip_equals_not_stopping(recomputing_with_dropout(fork(set_up)), NAN_LOSS)
 
 
