@@ -21,6 +21,7 @@ The reader adds `file` (the next input begins), `epoch` (a heading), `eval` (a n
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 _NUMBER = r"0{1,30}(?:\.0{0,30})?(?:e[-+]?0{1,3})?"
 _BAD = r"(?:nans?|infs?|infinite|infinity|non-?finite|not finite)\b"
@@ -37,6 +38,7 @@ _FATAL = r"error\b|exception\b|\b(?:stopping|aborting|exiting|terminating)\b"
 _OWN = r"(?P<name>\[logfix\]) iteration (?P<step>0{1,15}): (?!warning)"
 
 # (kind, every pattern that the line must match). The first row that matches wins; no kind is no event.
+# A quick pattern goes before a slow one.
 MESSAGES: tuple[tuple[str, ...], ...] = (
     ("stopped", r"trainingdiverged:"),
     ("overflow", _OWN, r"update skipped", r"fp00 overflow", r"^(?!.*in a row)"),
@@ -53,14 +55,14 @@ MESSAGES: tuple[tuple[str, ...], ...] = (
         "overflow",
         r"overflow!|gradient overflow|overflow detected|overflow.{0,60}skipping|skip.{0,40}overflow",
     ),
-    ("eval", _NONFINITE, r"\b(?:val|valid|validation|eval|evaluation)\b"),
-    ("skipped", _NONFINITE, r"\bskip|\bignor"),
-    ("error", _NONFINITE, _FATAL),
+    ("eval", _BAD, _NONFINITE, r"\b(?:val|valid|validation|eval|evaluation)\b"),
+    ("skipped", _BAD, _NONFINITE, r"\bskip|\bignor"),
+    ("error", _BAD, _NONFINITE, _FATAL),
     ("error", r"floatingpointerror|nanlossduringtraining|nanlosserror"),
     ("error", r"(?:value|runtime|assertion|argument)error: .{0,300}(?<![\w/.-])nans?(?![\w/-]|\.\w)"),
     ("error", r"invalid loss|loss exploded|contains invalid numeric entries", _FATAL),
-    ("nonfinite", _NONFINITE),
-    ("crash", r"\b[a-z.]{1,60}error(?:: |$)"),
+    ("nonfinite", _BAD, _NONFINITE),
+    ("crash", r"(?<=[a-z.])error(?:: |$)"),
     ("", r"\bwill (?:be )?save|\bfailed\b|\bnot sav|\bdelet|\bremov|sav.{0,300}\.(?:json|yaml|txt|png)\b"),
     ("checkpoint", r"\bsav(?:ed|ing)\b", r"checkpoint|ckpt|\.pth?\b|global_step0|saving (?:model|state)"),
     (
@@ -70,32 +72,34 @@ MESSAGES: tuple[tuple[str, ...], ...] = (
         r"|resum(?:ed|ing) (?:training |checkpoint )?from",
     ),
 )
-_MESSAGES = [(kind, [re.compile(pattern) for pattern in patterns]) for kind, *patterns in MESSAGES]
 
 # What an event's line may also say. Of the patterns for one detail, the first that matches wins.
-_STEP = re.compile(r"(?:\biteration|\biter|step|^batch|@)[ =:#_]{0,12}(?P<step>0{1,15})(?![0.]0)")
+_STEP = r"(?:\biteration|\biter|step|^batch|@)[ =:#_]{0,12}(?P<step>0{1,15})(?![0.]0)"
 _DETAILS = {
     "overflow": (
-        re.compile(rf"\bto:? (?P<scale>{_NUMBER})(?<!hysteresis to 0)"),
-        re.compile(rf"scale:? (?P<scale>{_NUMBER})"),
+        rf"\bto:? (?P<scale>{_NUMBER})(?<!hysteresis to 0)",
+        rf"scale:? (?P<scale>{_NUMBER})",
     ),
     "checkpoint": (
         _STEP,
-        re.compile(r"checkpoint-(?P<step>0{1,15})"),
-        re.compile(r"(?<![^\s'\"])(?P<name>[^\s'\"]{0,300}(?:global_step|checkpoint-)0{1,15})"),
-        re.compile(r"(?<![^\s'\"])(?P<name>[^\s'\"]{1,300}\.(?:pth|pt|ckpt|tar|bin|safetensors))\b"),
-        re.compile(r"\b(?:to|in):? (?P<name>[^\s,]{1,300})"),
+        r"checkpoint-(?P<step>0{1,15})",
+        r"(?<![^\s'\"])(?P<name>[^\s'\"]{0,300}(?:global_step|checkpoint-)0{1,15})",
+        r"(?<![^\s'\"])(?P<name>[^\s'\"]{1,300}\.(?:pth|pt|ckpt|tar|bin|safetensors))\b",
+        r"\b(?:to|in):? (?P<name>[^\s,]{1,300})",
     ),
     **dict.fromkeys(("skipped", "error", "nonfinite", "stopped"), (_STEP,)),
 }
 
 
+_compiled = lru_cache(maxsize=None)(re.compile)  # on first use: a sound log needs few of them
+
+
 def message(text: str) -> tuple[str, dict[str, slice]] | None:
     """The kind of event that a line tells of, and where its step, scale and name stand."""
-    for kind, patterns in _MESSAGES:
-        if all(pattern.search(text) for pattern in patterns):
+    for kind, *patterns in MESSAGES:
+        if all(_compiled(pattern).search(text) for pattern in patterns):
             spans: dict[str, slice] = {}
-            for pattern in (*patterns, *_DETAILS.get(kind, ())):
+            for pattern in map(_compiled, (*patterns, *_DETAILS.get(kind, ()))):
                 if pattern.groupindex and (found := pattern.search(text)):
                     for name in pattern.groupindex:
                         spans.setdefault(name, slice(*found.span(name)))

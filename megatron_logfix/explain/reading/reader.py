@@ -6,7 +6,7 @@ import math
 from array import array
 from collections import defaultdict
 from itertools import compress
-from typing import Sequence
+from typing import Sequence, TypeVar
 
 from ..records import ABSENT, FIELDS, Event, Records
 from .mending import Line, Mender
@@ -14,6 +14,8 @@ from .shapes import MASK, Shape, Shapes, Stream
 from .sources import Source, Sources, as_text, split_lines
 
 _EVERY_ONE_COUNTS = ("overflow", "skipped", "applied")
+_Item = TypeVar("_Item")
+_NOWHERE = slice(0)
 _BEFORE = (-1, -2, -3)
 _AROUND_A_PRINT = (1, 2, 3, *_BEFORE)  # after a print, a bar is drawn again at the same count
 STOP_MESSAGE_LINES = 8  # the lines after `TrainingDiverged:` are free text
@@ -42,11 +44,11 @@ class Reader:
             self._source = source
         first, text, lines = self.sources.admit(source, block)
         shapes = list(map(self._shapes.__getitem__, split_lines(text.translate(MASK))))
-        places = range(first, first + len(lines))
-        if self._mender.is_needed(set(shapes)):
+        places, distinct = range(first, first + len(lines)), set(shapes)
+        if self._mender.is_needed(distinct):
             self._collect_mended(list(self._mender.mend(zip(places, lines, shapes))))
         else:
-            self._collect(places, lines, shapes)
+            self._collect(places, lines, shapes, distinct)
 
     def finish(self) -> None:
         """Take in a last record that was waiting for more lines."""
@@ -54,33 +56,37 @@ class Reader:
 
     def _collect_mended(self, lines: list[Line]) -> None:
         if lines:
-            self._collect(*zip(*lines))
+            places, texts, shapes = zip(*lines)
+            self._collect(places, texts, shapes, set(shapes))
 
-    def _collect(self, places: Sequence[int], lines: Sequence[bytes], shapes: Sequence[Shape]) -> None:
-        distinct = set(shapes)
+    def _collect(
+        self, places: Sequence[int], lines: Sequence[bytes], shapes: Sequence[Shape], distinct: set[Shape]
+    ) -> None:
         has_bars = any(shape.bar for shape in distinct)
-        for shape in distinct:
-            if shape.stream:
-                self.traits[shape.stream] |= shape.traits
-        groups = _rows_by_stream(shapes, distinct)
-        for stream, rows in groups.items():
-            flat: list[bytes] = []
-            for row in rows:  # the hot loop
-                flat += shapes[row].pick(lines[row])
-            texts = {name: flat[index :: len(FIELDS)] for index, name in enumerate(FIELDS)}
-            if has_bars and not stream.step:
-                texts["step"] = _bar_counts(lines, shapes, rows, _AROUND_A_PRINT)
+        for stream in {shape.stream for shape in distinct if shape.stream}:
+            own = {shape for shape in distinct if shape.stream == stream}
+            rows = _rows_of(own, shapes, distinct)
+            texts, layouts = _at(rows, lines), _at(rows, shapes)
             records = self.streams[stream]
-            records.place.fromlist([places[row] for row in rows])
-            for name, column in texts.items():
+            records.place.fromlist(list(_at(rows, places)))
+            for name in FIELDS:
+                if name == "step" and has_bars and not stream.step:
+                    column = _bar_counts(lines, shapes, rows, _AROUND_A_PRINT)
+                else:
+                    column = _column(name, texts, layouts, own)
                 getattr(records, name).extend(_numbers(column, math.nan if name == "loss" else ABSENT))
-            rate = lines[rows[-1]][shapes[rows[-1]].spans.get("lr", slice(0))]
-            self.traits[stream].discard("idle")
-            self.traits[stream] |= {"idle"} if 0 <= _numbers([rate], ABSENT)[0] < IDLE_LR else set()
+
+            traits = self.traits[stream]
+            traits.update(*(shape.traits for shape in own))
+            rate = _numbers([texts[-1][layouts[-1].spans.get("lr", _NOWHERE)]], ABSENT)[0]
+            (traits.add if 0 <= rate < IDLE_LR else traits.discard)("idle")
 
         if any(shape.event for shape in distinct):
             self._collect_events(places, lines, shapes)
-        self._last_record = max((places[rows[-1]] for rows in groups.values()), default=self._last_record)
+        elif any(shape.stream for shape in distinct):
+            self._last_record = next(
+                places[row] for row in reversed(range(len(shapes))) if shapes[row].stream
+            )
         if has_bars:
             row = next(row for row in reversed(range(len(shapes))) if shapes[row].bar)
             self.progress = [Event(places[row], "progress", int(_bar_counts(lines, shapes, [row], [0])[0]))]
@@ -110,7 +116,7 @@ class Reader:
 
 
 def _event(place: int, line: bytes, shape: Shape) -> Event:
-    step, scale, name = (line[shape.spans.get(key, slice(0))] for key in ("step", "scale", "name"))
+    step, scale, name = (line[shape.spans.get(key, _NOWHERE)] for key in ("step", "scale", "name"))
     return Event(
         place,
         str(shape.event),
@@ -120,29 +126,34 @@ def _event(place: int, line: bytes, shape: Shape) -> Event:
     )
 
 
-def _rows_by_stream(shapes: Sequence[Shape], distinct: set[Shape]) -> dict[Stream, Sequence[int]]:
-    streams = {shape.stream for shape in distinct}
-    if len(streams) == 1:
-        return {stream: range(len(shapes)) for stream in streams if stream}
-    rows: dict[Stream, list[int]] = {stream: [] for stream in streams if stream}
-    lists = {shape: rows[shape.stream] for shape in distinct if shape.stream}
-    for row in compress(range(len(shapes)), map(lists.__contains__, shapes)):
-        lists[shapes[row]].append(row)
-    return dict(rows)
+def _rows_of(own: set[Shape], shapes: Sequence[Shape], distinct: set[Shape]) -> Sequence[int]:
+    rows = range(len(shapes))
+    return rows if own == distinct else list(compress(rows, map(own.__contains__, shapes)))
+
+
+def _at(rows: Sequence[int], items: Sequence[_Item]) -> Sequence[_Item]:
+    return items if len(rows) == len(items) else [items[row] for row in rows]
+
+
+def _column(name: str, lines: Sequence[bytes], shapes: Sequence[Shape], distinct: set[Shape]) -> list[bytes]:
+    """The text of one field on each line. This is the hot loop."""
+    spans = {shape: shape.spans.get(name, _NOWHERE) for shape in distinct}
+    span = spans[shapes[0]]
+    if any(other != span for other in spans.values()):
+        return [line[spans[shape]] for line, shape in zip(lines, shapes)]
+    return [b""] * len(lines) if span is _NOWHERE else [line[span] for line in lines]
 
 
 def _bar_counts(
     lines: Sequence[bytes], shapes: Sequence[Shape], rows: Sequence[int], offsets: Sequence[int]
 ) -> list[bytes]:
     """For each row, the count of the first progress bar at one of these offsets from it."""
-    counts, end = [], len(lines)
-    for row in rows:
+    counts, end = [b""] * len(rows), len(lines)
+    for index, row in enumerate(rows):
         for offset in offsets:
             if 0 <= (near := row + offset) < end and (bar := shapes[near].bar):
-                counts.append(lines[near][bar])
+                counts[index] = lines[near][bar]
                 break
-        else:
-            counts.append(b"")
     return counts
 
 

@@ -11,10 +11,8 @@ without one), `no loss` (a format that has none), `evaluation`, `norm n/a` and `
 from __future__ import annotations
 
 import re
-from operator import itemgetter
-from typing import Callable, Dict, Iterator, NamedTuple
+from typing import Dict, Iterator, NamedTuple
 
-from ..records import FIELDS
 from .messages import message
 from .names import EVALUATION, Meaning, loss_before, meaning
 from .tables import Table, table_under
@@ -39,6 +37,7 @@ _VALUE = re.compile(
 _LABEL = re.compile(
     r"[\s:=\"'\[\](#*]*(?:\(?(?:rosnet|00taolf\.pn)[\s:=\"']*|si |>?- )?(?:\)[\w ]*\( ?)?([\w /.@-]*)"
 )
+_LONG_DECIMAL = re.compile(r"-?0{1,3}\.0{15,20}")
 _CLOCK = re.compile(r"/0|[ -]00:00")
 _BAR = re.compile(r"\| *(0{1,15})/0{1,15} \[[^\]]{0,400}\]?")
 _RANK = re.compile(r"^ *(0{1,5}): |\[(?:rank|default) ?(0{1,5})\]|\brank[ =:]{0,2}(0{1,5})\b")
@@ -69,7 +68,6 @@ class Shape:
     """What all lines of one shape have in common."""
 
     stream: Stream | None = None  # set if the line is a record
-    pick: Callable[[bytes], tuple[bytes, ...]]  # a record's text for each of FIELDS
     event: str | None = None
     bar: slice | None = None  # the count of a progress bar
     cuts: tuple[int, ...] = ()  # where further messages start on this line
@@ -191,9 +189,7 @@ def _describe_record(shape: Shape, text: str, fields: list[_Field]) -> None:
     for field in sorted(fields, key=lambda field: field.meaning.order):
         if not field.value["none"] or (field.meaning.field == "loss" and field.value["none"] == "null"):
             best.setdefault(field.meaning.field, field)
-    spans = {
-        name: slice(*field.value.span("whole" if field.value["whole"] else 0)) for name, field in best.items()
-    }
+    spans = {name: _span(field.value) for name, field in best.items()}
     shape.opens_megatron = bool(_MEGATRON.search(text))
     megatron = "step" in best and ("nans" in best or "skipped" in best or shape.opens_megatron)
     traits = _traits(text, fields)
@@ -245,7 +241,12 @@ def _describe_record(shape: Shape, text: str, fields: list[_Field]) -> None:
         if rank := _RANK.search(text):
             spans["rank"] = slice(*rank.span(rank.lastindex or 0))
         shape.traits = frozenset(traits)
-        shape.pick = itemgetter(*(spans.get(name, slice(0)) for name in FIELDS))
+
+
+def _span(value: re.Match[str]) -> slice:
+    """A count without its total; a decimal to 15 digits, beyond which `float` takes three times as long."""
+    start, end = value.span("whole" if value["whole"] else 0)
+    return slice(start, start + 16 if _LONG_DECIMAL.fullmatch(value[0]) else end)
 
 
 def _traits(text: str, fields: list[_Field]) -> set[str]:
