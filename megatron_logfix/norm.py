@@ -37,15 +37,25 @@ def grad_norm(gradients: Iterable[torch.Tensor | None] | torch.Tensor, loss_scal
     return norm / (loss_scale.to(norm).reshape(()) if torch.is_tensor(loss_scale) else loss_scale)
 
 
-def sum_of_squares(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
-    """Over this rank's elements, as a 0-dim float64 tensor on the first tensor's device."""
+def sum_of_squares(tensors: Iterable[torch.Tensor], checked: bool = True) -> torch.Tensor:
+    """Over this rank's elements, as a 0-dim float64 tensor on the first tensor's device.
+
+    Unchecked, it saves a host read, and the caller must ask again if the result is `out_of_range`.
+    """
     kinds: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
     for tensor in tensors:
         if type(tensor) is not torch.Tensor or tensor.is_sparse or tensor.requires_grad:
             tensor = local_values(tensor)
         kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-    totals = [_of_one_kind(group) for group in kinds.values()] or [torch.zeros((), dtype=torch.float64)]
+    totals = [_of_one_kind(group, checked) for group in kinds.values()] or [
+        torch.zeros((), dtype=torch.float64)
+    ]
     return sum((total.to(totals[0].device) for total in totals[1:]), totals[0])
+
+
+def out_of_range(square: float) -> bool:
+    """Whether squaring in float32 may have overflowed, or flushed everything to zero."""
+    return square == math.inf or square < 1e-24
 
 
 def local_values(tensor: Any) -> torch.Tensor:
@@ -56,14 +66,13 @@ def local_values(tensor: Any) -> torch.Tensor:
     return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
-def _of_one_kind(tensors: list[torch.Tensor]) -> torch.Tensor:
+def _of_one_kind(tensors: list[torch.Tensor], checked: bool) -> torch.Tensor:
     if tensors[0].is_complex():
         tensors = [torch.view_as_real(tensor.resolve_conj()) for tensor in tensors]
     if tensors[0].is_cuda and _FUSED:
         return _fused(tensors)
     total = _by_rows(tensors)
-    # A host read, to see whether float32 squares overflowed or vanished. On the CPU it costs nothing.
-    if (value := total.item()) == math.inf or value < 1e-24:
+    if checked and out_of_range(total.item()):
         total = _squares(_chunks(tensors), torch.float64, total.device)
     return total
 
@@ -97,7 +106,7 @@ def _by_rows(tensors: list[torch.Tensor]) -> torch.Tensor:
         return total
     rows = torch.cat([_norm(block, 2, 1) for block in blocks]).double()
     rough = total + rows.dot(rows)
-    if dtype == wide or not rows.max() > (limit := (rough * _HEAVY).sqrt()):
+    if dtype == wide or device.type != "cpu" or not rows.max() > (limit := (rough * _HEAVY).sqrt()):
         return rough
     # Each row's norm was rounded to bfloat16. Over many light rows that averages out; redo the heavy ones.
     heavy = rows > limit

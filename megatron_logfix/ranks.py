@@ -9,7 +9,7 @@ from typing import Any, Iterable, Mapping, Sequence
 import torch
 import torch.distributed as dist
 
-from .norm import sum_of_squares
+from .norm import out_of_range, sum_of_squares
 from .record import LARGEST_NORM, unusable
 from .window import to_floats
 
@@ -42,8 +42,8 @@ class Ranks:
 
     def total(self, values: Sequence[Any]) -> list[float]:
         """Each number or 0-dim tensor summed over the ranks: one all-reduce and one host read."""
-        if not self.groups and self.device.type == "cpu":
-            return [float(value) for value in values]
+        if not self.groups:
+            return to_floats(values)
         vector = torch.stack(
             [
                 value.to(self.device, torch.float64)
@@ -69,17 +69,28 @@ class Ranks:
         1 for a shard, 1/n for one of n replicas. `known` is a squared norm that the framework has already
         summed over the ranks. The norm comes back divided by `scale`.
         """
-        squares = {share: sum_of_squares(tensors) for share, tensors in shares.items() if tensors}
-        uncounted = squares.pop(UNCOUNTED, 0.0)
-        counted = known if self.size == 1 else known / self.size
-        for share, square in squares.items():
-            counted = square.to(self.device) * share + counted
-        loss = torch.stack(list(losses)).sum(dtype=torch.float64) if len(losses) > 1 else sum(losses)
-        counted, uncounted, loss, count, scale = self.total([counted, uncounted, loss, len(losses), scale])
+        loss = (
+            torch.stack(list(losses)).sum(dtype=torch.float64) if len(losses) > 1 else next(iter(losses), 0)
+        )
+        others = [loss, len(losses), scale]
+        counted, uncounted, loss, count, scale = self.total([*self._squares(shares, known, False), *others])
+        if out_of_range(counted + uncounted):
+            counted, uncounted = self.total(self._squares(shares, known, True))
         scale /= self.size
         if not uncounted < (LARGEST_NORM * scale) ** 2:
             counted += uncounted
         return math.sqrt(counted) / scale, loss / count if count else None, scale
+
+    def _squares(
+        self, shares: Mapping[float, Sequence[torch.Tensor]], known: Any, checked: bool
+    ) -> list[Any]:
+        counted, uncounted = known if self.size == 1 else known / self.size, 0.0
+        for share, tensors in shares.items():
+            if tensors and share == UNCOUNTED:
+                uncounted = sum_of_squares(tensors, checked)  # type: ignore[assignment]
+            elif tensors:
+                counted = sum_of_squares(tensors, checked).to(self.device) * share + counted
+        return [counted, uncounted]
 
     def gather(self, item: Any) -> list[Any]:
         """Every rank's `item`, on every rank. For bad steps only: it pickles."""

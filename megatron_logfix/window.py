@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import torch
 
@@ -63,11 +63,15 @@ class Window:
         return {key: total / n if n else self._nonfinite[key] for key, (total, n) in self._finite.items()}
 
 
-def to_floats(values: list[Any]) -> list[float]:
-    """Numbers and one-element tensors as floats, with a single host read for those on an accelerator."""
-    remote = [i for i, v in enumerate(values) if torch.is_tensor(v) and v.device.type != "cpu"]
-    if remote:
-        values = list(values)
-        for i, value in zip(remote, torch.stack([values[i].float().reshape(()) for i in remote]).tolist()):
-            values[i] = value
-    return [float(value) for value in values]
+def to_floats(values: Sequence[Any]) -> list[float]:
+    """Numbers and one-element tensors as floats, with one host read."""
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    if len(tensors) == 1:
+        read = iter([tensors[0].item()])
+    else:
+        device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), None)
+        scalars = [
+            (tensor.reshape(()) if tensor.ndim else tensor).to(device, torch.float64) for tensor in tensors
+        ]
+        read = iter(torch.stack(scalars).tolist() if scalars else ())
+    return [float(next(read) if isinstance(value, torch.Tensor) else value) for value in values]

@@ -1,8 +1,9 @@
-"""Counts the collectives that a piece of code issues."""
+"""Counts the collectives that a piece of code issues, and the reads that would wait for a GPU."""
 
 import collections
 import contextlib
 
+import torch
 import torch.distributed as dist
 
 from megatron_logfix.overrides import Overrides
@@ -18,7 +19,13 @@ def counted():
         count["collectives"] += 1
         return original(*args, **kwargs)
 
+    def read(original, *args, **kwargs):
+        count["reads"] += 1
+        return original(*args, **kwargs)
+
     with Overrides() as during:
+        for name in ("item", "tolist", "__float__", "__int__", "__bool__"):
+            during.patch(torch.Tensor, name, read)
         for name in list(vars(dist.ProcessGroup)):
             if name.lstrip("_").startswith(COLLECTIVES):
                 during.patch(dist.ProcessGroup, name, collective)

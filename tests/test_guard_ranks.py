@@ -75,11 +75,13 @@ def healthy(kind):
         optimizer.step()
         optimizer.zero_grad()
     assert weights(net) == weights(plain_net)
-    guard.max_norm = None
+    guard = Guard(
+        model, torch.optim.SGD(model.parameters(), 0.1), max_norm=100.0
+    )  # Adam reads its step count
     (loss := loss_of(model, 2, 0)).backward()
     with counted() as count:
         guard.step(loss)
-    assert count["collectives"] == 1
+    assert count == {"collectives": 1, "reads": 1}
 
 
 def overflow_on_one_rank(kind):

@@ -215,7 +215,7 @@ class Update:
 
 def _squared(norms: list[Any]) -> Any:
     """The sum of the squares of ZeRO's group norms, without a host read. Its -1 becomes NaN."""
-    if all(not torch.is_tensor(norm) or norm.device.type == "cpu" for norm in norms):
-        return sum(value * value if value >= 0 else math.nan for value in map(float, norms))
-    stacked = torch.stack(norms).double()
+    if not any(map(torch.is_tensor, norms)):
+        return sum(norm * norm if norm >= 0 else math.nan for norm in norms)
+    stacked = torch.stack([torch.as_tensor(norm, dtype=torch.float64) for norm in norms])
     return stacked.masked_fill(stacked < 0, math.nan).square().sum()

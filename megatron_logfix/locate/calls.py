@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Callable
 
@@ -19,7 +19,7 @@ from ..overrides import Overrides
 from ..record import Evidence, Step
 from . import sandbox
 from .random_state import RandomState
-from .tape import Tape
+from .tape import MOST_BATCHES, Tape
 from .tensors import flaw, map_tensors, tensors_in
 from .tracer import Tracer
 
@@ -51,6 +51,12 @@ class CallTape(Tape):
 
     def state(self) -> list[Any]:
         return list(self.outside_state)
+
+    def give_up(self, reason: str) -> None:
+        """The inputs go. What was noted of the outputs is small, and still tells the micro-batch."""
+        calls = list(self.micro_batches)
+        super().give_up(reason)
+        self.micro_batches = [replace(call, inputs=None) for call in calls]
 
     def first_suspect(self) -> int | None:
         """The first micro-batch that can have made the loss non-finite, known without a replay."""
@@ -144,10 +150,9 @@ class Recorder:
         if not torch.is_grad_enabled() or Tracer.active:
             return
         tape = self._tape = self._tape or CallTape(self._max_bytes)
-        if not tape.given_up:
-            inputs = tape.keep((args, kwargs))
-        if not tape.given_up:
-            self._call = _Call(inputs, RandomState(), _autocast_state())
+        inputs = None if tape.given_up else tape.keep((args, kwargs))
+        if len(tape.micro_batches) < MOST_BATCHES:
+            self._call = _Call(None if tape.given_up else inputs, RandomState(), _autocast_state())
             tape.micro_batches.append(self._call)
 
     def _after(self, model: Any, args: Any, output: Any) -> None:

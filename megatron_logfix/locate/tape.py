@@ -16,7 +16,7 @@ from .tensors import map_tensors
 from .tracer import Tracer
 
 NOT_SEEN = "no call of the model was seen (with torch.compile, pass the compiled model to Guard)"
-_MOST_BATCHES = 4096  # bounds the random states too, which the cap in bytes does not count
+MOST_BATCHES = 4096  # bounds the random states too, which the cap in bytes does not count
 
 
 class Tape:
@@ -47,8 +47,8 @@ class Tape:
         self._count += 1
         if self._bytes > self._max_bytes:
             self.give_up(f"its batches exceed max_replay_bytes ({self._max_bytes})")
-        elif self._count > _MOST_BATCHES:
-            self.give_up(f"it has more than {_MOST_BATCHES} micro-batches")
+        elif self._count > MOST_BATCHES:
+            self.give_up(f"it has more than {MOST_BATCHES} micro-batches")
         return kept
 
     def _keep_tensor(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -41,7 +41,8 @@ class Case:
 
     @property
     def replicas(self):
-        return 1 if self.piped or self.layout == "tensor" else dist.get_world_size()
+        split_in_two = self.piped or self.layout == "tensor"
+        return max(1, dist.get_world_size() // 2) if split_in_two else dist.get_world_size()
 
 
 def load_deepspeed():
@@ -190,7 +191,7 @@ class Setup:
         layers = [linear(1), nn.Tanh(), nn.Tanh(), linear(2)]
         if self.case.layout == "tied":
             layers = [TiedLayerSpec("tie", Shared), linear(1), linear(2), TiedLayerSpec("tie", Shared)]
-        return PipelineModule(layers, dist.get_world_size(), loss_fn=mse, partition_method="uniform")
+        return PipelineModule(layers, min(2, dist.get_world_size()), loss_fn=mse, partition_method="uniform")
 
     def batches(self, step, replica):
         generator = torch.Generator().manual_seed(100 * step + replica)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import megatron_logfix
 from repro.processes import on_ranks
 from tests.counting import counted
+from tests.engines.matrix import bad_step
 from tests.engines.setups import Case, Setup, load_deepspeed
 
 STORIES = []
@@ -177,6 +178,45 @@ def a_scale_that_was_never_applied_is_told_once():
 
 
 @story
+def a_bad_first_step_leaves_no_mark():
+    for case in [
+        Case("fp32", 0),
+        Case("bf16", 1, 0.5),
+        Case("bf16-fp32acc", 1),
+        Case("bf16", 2, 0.5, 2, "offload"),
+        Case("bf16", 3),
+    ]:
+        stock = Setup(case)
+        stock.train(1)
+        with patched():
+            setup = Setup(case)
+            setup.train(0, "nan-loss")
+            setup.train(1)
+        assert setup.fingerprint() == stock.fingerprint(), case
+
+
+@story
+def newer_settings_keep_the_rules():
+    zero = {"stage": 2, "reduce_bucket_size": 1000}
+    engine = load_deepspeed().DeepSpeedEngine
+    settings = []
+    if hasattr(engine, "zero_compute_grad_norm"):
+        settings += [(Case("bf16", 2), {"zero_optimization": {**zero, "compute_grad_norm": False}})]
+        settings += [(Case("bf16", 2), {"bf16": {"enabled": True, "check_grad_overflow": False}})]
+        settings += [
+            (Case("fp32", stage), {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}})
+            for stage in (0, 2)
+        ]
+    for case, config in settings:
+        with patched():
+            setup = Setup(case, **config)
+            assert bad_step(setup, 0, "nan", True) == [], config
+            truth = setup.true_norm(1)
+            setup.train(1)
+            assert float(setup.engine.get_global_grad_norm()) == pytest.approx(truth, rel=0.02), config
+
+
+@story
 def skip_false_only_reports():
     with patched(skip=False) as lines:
         setup = Setup(Case("fp32", 0))
@@ -186,7 +226,7 @@ def skip_false_only_reports():
 
 
 @story
-def a_healthy_step_adds_at_most_one_collective():
+def a_healthy_step_adds_at_most_one_collective_and_one_read():
     for case in [
         Case("fp32", 0),
         Case("bf16", 2, 0.5, 3),
@@ -203,3 +243,4 @@ def a_healthy_step_adds_at_most_one_collective():
                     setup.train(3)
             counts.append(count)
         assert 0 < counts[1]["collectives"] <= counts[0]["collectives"] + 1, (case, counts)
+        assert 0 < counts[1]["reads"] <= counts[0]["reads"] + 1, (case, counts)

@@ -108,7 +108,7 @@ def test_steps_that_fail_now_and_then_are_replayed_less_and_less():
     assert 220 <= len(passes) <= 224
 
 
-@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="needs a CPU GradScaler")
+@pytest.mark.skipif(not hasattr(getattr(torch, "amp", None), "GradScaler"), reason="needs a CPU GradScaler")
 def test_a_routine_overflow_and_an_applied_step_are_not_replayed():
     model, guard = setup(scaler=torch.amp.GradScaler("cpu"), skip=False)
     model[3].function, passes = (lambda x: x.abs().sqrt()), count_passes(model)
@@ -122,7 +122,8 @@ def test_batches_past_the_cap_are_let_go():
     model, guard = setup(max_replay_bytes=127)
     model[3].function, passes = torch.log, count_passes(model)
     origin = train(guard).origin
-    assert "max_replay_bytes" in origin.note and passes == [1] and "4.weight" in origin.parameters
+    assert "max_replay_bytes" in origin.note and passes == [1]
+    assert origin.micro_batch == 0 and "4.weight" in origin.parameters
 
 
 def test_an_input_that_was_overwritten_is_not_blamed():
