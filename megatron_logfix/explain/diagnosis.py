@@ -13,7 +13,7 @@ from .records import Run
 from .rules.judge import judge
 from .rules.nonfinite import bad_loss
 from .rules.trouble import BROKEN, Trouble, count
-from .wording import ADVICE, MISLEADING
+from .wording import ADVICE, MISLEADING, advice
 
 MOST_LISTED = 1000  # steps in one finding
 LONGEST_QUOTE = 600
@@ -48,6 +48,9 @@ class Diagnosis:
         onset = _onset(self.run, trouble if self.verdict in BROKEN else None)
         rule = trouble.rule if trouble else self._rule_without_trouble()
         trusted = [saved for saved in self.checkpoints if saved.trusted]
+        from_the_start = bool(
+            trouble and trouble.row == 0 and _is_first_step(self.run, onset["first_bad_step"])
+        )
         return {
             "verdict": self.verdict,
             **onset,
@@ -58,7 +61,7 @@ class Diagnosis:
             "certainly_dead": self.certainly_dead,
             "evidence": self._quotes(trouble.evidence if trouble else self._passing_places()),
             "meaning": ADVICE[rule][0],
-            "advice": ADVICE[rule][1],
+            "advice": advice(rule, from_the_start),
             "last_good_checkpoint": trusted[-1].as_dict() if trusted else None,
             "untrusted_checkpoints": [saved.as_dict() for saved in self.checkpoints if not saved.trusted],
             "findings": self._findings(),
@@ -151,9 +154,8 @@ def _onset(run: Run, trouble: Trouble | None) -> dict[str, Any]:
         if run.counts_epochs and trouble.row < len(run) and step == run.step(0):
             unit, step = "epoch", int(epoch)
             last_good = int(run.records.epoch[trouble.row - 1]) if trouble.row else None
-        from_the_start = step in (0, 1) and epoch <= 1
         named = any(event.step == step for event in run.of_kind("skipped", "applied", "first bad", "error"))
-        older = trouble.row == 0 and len(run) > 0 and not from_the_start and not named
+        older = trouble.row == 0 and len(run) > 0 and not _is_first_step(run, step) and not named
     return {
         "first_bad_step": step,
         "first_bad_epoch": first_epoch,
@@ -161,6 +163,10 @@ def _onset(run: Run, trouble: Trouble | None) -> dict[str, Any]:
         "last_good_step": last_good,
         "unit": unit,
     }
+
+
+def _is_first_step(run: Run, step: int | None) -> bool:
+    return step in (0, 1) and max(run.records.epoch[:1], default=0) <= 1
 
 
 def _excerpt(text: str, step: int | None) -> str:

@@ -17,13 +17,14 @@ from .rules.trouble import BROKEN
 
 MOST_POINTS = 4000
 BLUE, GREY, RED, AMBER, GREEN = "#1f62a8", "#9a9a9a", "#c62f2f", "#d98a00", "#2b8a4b"
+PALE = {RED: "#f9eaea", AMBER: "#fbf3e5"}  # opaque, since some SVG viewers ignore transparency
 PANELS = (("loss", "loss"), ("norm", "grad norm"), ("scale", "loss scale"))
 
 
 def draw(diagnosis: Diagnosis, answer: dict[str, Any], path: str) -> None:
     """Draws numbers and our own words only: no text from the log reaches the picture."""
     figure = Figure(figsize=(9, 6), layout="constrained")
-    axes = dict(zip(dict(PANELS), figure.subplots(3, sharex=True, height_ratios=(3, 2, 2))))
+    axes = dict(zip(dict(PANELS), figure.subplots(3, sharex=True)))
     unit = _unit(diagnosis.runs)
     for number, (run, judgement) in enumerate(zip(diagnosis.runs, diagnosis.judgements)):
         colour = BLUE if run is diagnosis.run else GREY
@@ -46,10 +47,14 @@ def draw(diagnosis: Diagnosis, answer: dict[str, Any], path: str) -> None:
 
     for name, title in PANELS:
         _finish(axes[name], title, logarithmic=name == "scale")
+    heights = [height if len(panel.get_yticks()) else 0.8 for height, panel in zip((3, 2, 2), axes.values())]
+    axes["loss"].get_gridspec().set_height_ratios(heights)
     axes["scale"].set_xlabel(unit)
     axes["scale"].xaxis.set_major_locator(MaxNLocator(integer=unit != "epoch"))
     axes["scale"].ticklabel_format(axis="x", style="plain", useOffset=False)
     where = onset(answer)
+    if where and diagnosis.judgement.troubles[1:]:
+        where += ", after the loss had diverged"
     figure.suptitle(headline(answer) + (f"\nThe trouble begins {where}." if where else ""), fontsize=11)
     legend = {
         label: handle for panel in axes.values() for handle, label in zip(*panel.get_legend_handles_labels())
@@ -132,7 +137,7 @@ def _marks(axes: dict[str, Any], run: Run, judgement: Judgement, steps: Sequence
         tint, label = (RED, "bad span") if broken else (AMBER, "too early to tell")
         for panel in axes.values():
             panel.axvline(steps[first], color=tint, linewidth=1)
-            panel.axvspan(steps[first], steps[-1], color=tint, alpha=0.1, linewidth=0, label=label)
+            panel.axvspan(steps[first], steps[-1], color=PALE[tint], zorder=0, linewidth=0, label=label)
 
 
 def _near(run: Run, steps: Sequence[float], place: int) -> float:
@@ -162,5 +167,5 @@ def _finish(panel: Any, title: str, logarithmic: bool) -> None:
         panel.set_yscale("log", base=2 if logarithmic else 10)
     panel.margins(y=0.15)
     panel.set_ylabel(title)
-    panel.grid(alpha=0.25)
+    panel.grid(color="#e4e4e4")
     panel.spines[["top", "right"]].set_visible(False)

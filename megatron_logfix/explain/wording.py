@@ -11,6 +11,7 @@ HEADLINES = {
 }
 
 _GO_BACK = "Stop the run and resume from a checkpoint saved before the first bad step."
+_START_OVER = "Stop the run. It never worked, so check the initial weights, the data and the precision."
 _GUARD = (
     "`import megatron_logfix.auto` (or `Guard`, in a plain loop) skips such a step and says where it arose."
 )
@@ -128,3 +129,7 @@ MISLEADING = {
     "tensorboard": "`NaN or Inf found in input tensor` comes from TensorBoard's writer, for any such number "
     "that it is given, such as the norm of an overflowed step.",
 }
+
+
+def advice(rule: str, from_the_start: bool) -> str:
+    return ADVICE[rule][1].replace(_GO_BACK, _START_OVER) if from_the_start else ADVICE[rule][1]

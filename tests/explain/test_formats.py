@@ -53,6 +53,7 @@ def test_trainer_state(explain, indent):
         "[logfix] iteration 60: warning: the loss is nan on a spare head; no update skipped",
         "[INFO] No Grad overflow for 500 iterations",
         '    raise FloatingPointError("the loss is nan")',
+        "    watch(skipped_steps)  # for overflow",
         "time (ms) | optimizer-unscale-and-check-inf: 83.48 | step: 16710.62",
     ],
 )
@@ -98,6 +99,7 @@ def test_a_bar_that_is_reset_before_its_epoch_is_renamed_is_no_restart(explain):
 
     answer = explain(text(dies(healthy(70), 27), form))
     assert (*answer["gist"], answer["first_bad_epoch"], answer["runs"]) == ("nonfinite", 7, 1, 1)
+    assert answer["records"] == 70
 
 
 @pytest.mark.parametrize("line", ["epoch: {} loss: {:.4f}", "Epoch {}/60\n900/900 - 5s - loss: {:.4f}"])
@@ -120,6 +122,7 @@ def test_a_last_evaluation_that_looks_like_training_is_no_run(explain):
     ("header", "row"),
     [
         ("step,val_loss,train_loss,grad_norm", "{0},2.5,{1},{2}\n{0},2.5,,"),
+        (",step,loss", "7,{0}.0,{1}"),
         ("Step\tTraining Loss", "{0}\t{1:.6f}"),
         ("| iter | lr | loss |\n|---|---|---|", "| {0} | 1e-3 | {1:.4f} |"),
         (
@@ -127,7 +130,7 @@ def test_a_last_evaluation_that_looks_like_training_is_no_run(explain):
             "  {0}/60   2.5G   {1:.4g}: 100%|###| 8/8 [00:03<00:00]\n all  1  0",
         ),
     ],
-    ids=["csv", "tabs", "markdown", "columns"],
+    ids=["csv", "pandas", "tabs", "markdown", "columns"],
 )
 def test_a_table_with_a_header(explain, header, row):
     for steps, gist in [(healthy(), ("healthy", None)), (dies(healthy(), 41), ("nonfinite", 41))]:

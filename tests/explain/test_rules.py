@@ -88,9 +88,6 @@ def test_a_missing_loss_under_a_moving_norm_proves_nothing(explain):
         ("RuntimeError: Function 'MulBackward0' returned nan values in its 0th output.", None),
         ("RuntimeError: The total norm of order 2.0 for gradients from `parameters` is non-finite", None),
         ("ValueError: NaN loss during training", None),
-        ("AssertionError: the model diverged with loss = NaN", None),
-        ("RuntimeError: the probabilities hold `inf` or `nan`", None),
-        ("ValueError: cannot convert float NaN to integer", None),
         ("ValueError: matrix contains invalid numeric entries", None),
         ("Batch 61: invalid loss, terminating", 61),
     ],
@@ -103,6 +100,25 @@ def test_an_error_can_be_the_only_evidence(explain, line, step):
         60,
         True,
     )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "AssertionError: the model diverged with loss = NaN",
+        "RuntimeError: the probabilities hold `inf` or `nan`",
+        "ValueError: cannot convert float NaN to integer",
+    ],
+)
+def test_an_error_that_only_mentions_nan_may_have_been_caught(explain, line):
+    answer = explain(f"{text(healthy())}{line}\n")
+    assert (answer["verdict"], answer["certainly_dead"]) == ("nonfinite", False)
+    assert explain(f"{text(healthy())}{line}\n{text(healthy(first=61))}")["exit"] == 0
+
+
+def test_a_run_broken_from_its_first_step_is_not_sent_back_to_a_checkpoint(explain):
+    assert "checkpoint" not in explain(text(dies(healthy(), 1)))["advice"]
+    assert "checkpoint" in explain(text(dies(healthy(first=500), 1)))["advice"]
 
 
 def test_an_error_names_the_step_of_the_values_printed_under_it(explain):

@@ -177,6 +177,8 @@ def _split_by_step(
                     loss[twin], norm[twin] = loss[row], norm[row]  # a NaN on any rank is the step's NaN
                 rank_reached[rank[row]] = position
                 continue
+            if stream.step in BATCH_NAMES and row < rows[-1] and positions[row + 1] > reached[-1]:
+                continue  # a bar that is reset before it is given the next epoch's name
             passed += kept
             if stream.step not in BATCH_NAMES or not _begins_another_pass(
                 records, passed[0], passed[-1], row

@@ -101,7 +101,7 @@ class Source:
         except (OSError, zlib.error) as error:
             raise Unreadable(f"cannot read {self.name}: {error}") from error
         if not self.offset and chunk.startswith(_COMPRESSED):
-            raise Unreadable(f"{self.name} is compressed: unpack it, or if it is gzip, end its name in .gz")
+            raise Unreadable(f"{self.name} is compressed: unpack it, or give a gzip file named *.gz")
         if self.is_pipe:
             self._kept.write(chunk)
         self._sample = chunk[-_SAMPLE_BYTES:] or self._sample

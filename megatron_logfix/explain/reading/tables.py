@@ -23,7 +23,7 @@ class Table(NamedTuple):
         filled = [index for index in self.names if index < len(cells) and _NUMBER.match(cells[index])]
         if self.position not in filled or len(filled) < 2:
             return None
-        return (", ".join(f"{self.names[index]}: {cells[index]}" for index in filled) + "\n").encode()
+        return (", ".join(f"'{self.names[index]}': {cells[index]}" for index in filled) + "\n").encode()
 
 
 def table_under(header: bytes) -> Table | None:
