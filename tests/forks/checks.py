@@ -109,7 +109,7 @@ def lasting_fault_stops_every_rank(train, fault, resume=True, **where):
     """Returns the run. Its three skips are steps 5 to 7; the fork itself saves at steps 3 and 6."""
     limit = {"MEGATRON_LOGFIX_MAX_SKIPS": "3"}
     result = train(patched=True, fault=fault, fault_step=5, lasting=True, env=limit, may_fail=True, **where)
-    every_rank_diverged(result, 7, "first bad iteration: 5", str(result.checkpoints))
+    every_rank_diverged(result, 7, "first bad iteration: 5", f"iteration 7 in {result.checkpoints}")
     assert state(result, 7) == state(result, 4)
     assert nonfinite_tensors(result) == 0
     if resume:
