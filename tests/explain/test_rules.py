@@ -429,3 +429,42 @@ def test_a_loss_that_moves_only_in_its_last_digits_and_has_gained_nothing_is_fro
     assert explain(text(settles(4.9), JSON))["verdict"] == "healthy"  # it has converged
     warm_up = text(settles(6.9)[10:], lambda s: f"step {s.number} loss {s.loss} lr 1e-9")
     assert explain(warm_up)["verdict"] == "healthy"
+
+
+def paste(losses, **fields):
+    return "".join(f"{dict(step=step, loss=loss, **fields)}\n" for step, loss in enumerate(losses, 101))
+
+
+def test_zeros_are_no_sign_of_a_fit_unless_the_other_losses_are_small(explain):
+    assert explain(paste([1.5, 1.4, 0.0, 0.0, 0.0, 1.3] + [0.0] * 7))["gist"] == ("stalled", 107)
+    hinge = [0.3, 0.0, 0.2] + [0.0] * 5 + [0.1] + [0.0] * 6
+    assert explain(paste(hinge))["verdict"] == "healthy"
+
+
+def test_a_learning_rate_or_norm_that_is_exactly_zero_throughout(explain):
+    flat = [step.loss for step in healthy(30, first=5000)]
+    assert explain(paste(flat, lr=0.0))["gist"] == ("stalled", 101)
+    assert explain(paste(flat[:6], lr=0.0))["verdict"] == "unknown"
+    assert explain(paste(flat[:6], grad_norm=0.0))["verdict"] == "unknown"
+    assert explain(paste(flat, lr="0.000000"))["verdict"] == "healthy"  # rounded, as in warm-up
+    assert explain(paste([step.loss for step in healthy()], lr=0.0))["verdict"] == "healthy"
+
+
+def test_a_loss_that_rises_at_every_record(explain):
+    climb = [9 * 1.12**step for step in range(9)]
+    assert explain(paste(climb[:6]))["verdict"] == "unknown"
+    assert explain(paste(climb))["verdict"] == "diverged"
+
+
+def test_a_loss_that_runs_off_towards_minus_infinity(explain):
+    assert explain(paste([0.7, 0.3] + [-(30.0**n) for n in range(8)]))["verdict"] == "diverged"
+
+
+def test_an_exploding_norm_is_not_called_fine(explain):
+    assert explain(text(change(healthy(), 55, norm=3e9)))["verdict"] == "unknown"
+
+
+def test_a_few_noisy_losses_seldom_excuse_a_norm_that_stays_nan(explain):
+    pastes = [text(change(healthy(8, first=5000, seed=seed), 0, norm=nan), JSON) for seed in range(100)]
+    assert sum(explain(log)["exit"] == 0 for log in pastes) <= 3
+    assert explain(text(change(healthy(8, noise=0.01), 0, norm=nan), JSON))["exit"] == 0

@@ -33,6 +33,7 @@ _NONFINITE = (
     rf"|\b(?:found|detected|encountered|got|returned|unexpected result) (?:an? )?{_BAD}"
     rf"|\b{_THING}\b.{{0,60}}\bis {_BAD}"
 )
+_LONE_NAN = r"(?<![\w/.-])nans?(?![\w/-]|\.\w)"  # not as part of a path or a name
 _FATAL = r"error\b|exception\b|\b(?:stopping|aborting|exiting|terminating)\b"
 
 _OWN = r"(?P<name>\[logfix\]) iteration (?P<step>0{1,15}): (?!warning)"
@@ -53,7 +54,8 @@ MESSAGES: tuple[tuple[str, ...], ...] = (
     ("", r"no (?:grad )?overflow|overflow on iteration|\bno (?:nan|inf)"),
     (
         "overflow",
-        r"overflow!|gradient overflow|overflow detected|overflow.{0,60}skipping|skip[a-z]{0,4}\b.{0,40}overflow",
+        r"overflow!|gradient overflow|overflow detected|overflow.{0,60}skipping"
+        r"|skip[a-z]{0,4}\b.{0,40}overflow",
     ),
     ("eval", _BAD, _NONFINITE, r"\b(?:val|valid|validation|eval|evaluation)\b"),
     ("skipped", _BAD, _NONFINITE, r"\bskip|\bignor"),
@@ -61,7 +63,7 @@ MESSAGES: tuple[tuple[str, ...], ...] = (
     ("error", r"floatingpointerror|nanlossduringtraining|nanlosserror"),
     ("error", r"invalid loss|loss exploded|contains invalid numeric entries", _FATAL),
     ("nonfinite", _BAD, _NONFINITE),
-    ("nonfinite", r"(?:value|runtime|assertion|argument)error: ", r"(?<![\w/.-])nans?(?![\w/-]|\.\w)"),
+    ("nonfinite", r"(?:value|runtime|assertion|argument)error: ", _LONE_NAN),
     ("crash", r"(?<=[a-z.])error(?:: |$)"),
     ("", r"\bwill (?:be )?save|\bfailed\b|\bnot sav|\bdelet|\bremov|sav.{0,300}\.(?:json|yaml|txt|png)\b"),
     ("checkpoint", r"\bsav(?:ed|ing)\b", r"checkpoint|ckpt|\.pth?\b|global_step0|saving (?:model|state)"),

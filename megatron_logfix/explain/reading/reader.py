@@ -16,6 +16,7 @@ from .sources import Source, Sources, as_text, split_lines
 _EVERY_ONE_COUNTS = ("overflow", "skipped", "applied")
 _Item = TypeVar("_Item")
 _NOWHERE = slice(0)
+_UNROUNDED_ZEROS = frozenset((b"0", b"0.0", b"0.000E+00"))
 _BEFORE = (-1, -2, -3)
 _AROUND_A_PRINT = (1, 2, 3, *_BEFORE)  # after a print, a bar is drawn again at the same count
 STOP_MESSAGE_LINES = 8  # the lines after `TrainingDiverged:` are free text
@@ -76,10 +77,7 @@ class Reader:
                     column = _column(name, texts, layouts, own)
                 getattr(records, name).extend(_numbers(column, math.nan if name == "loss" else ABSENT))
 
-            traits = self.traits[stream]
-            traits.update(*(shape.traits for shape in own))
-            rate = _numbers([texts[-1][layouts[-1].spans.get("lr", _NOWHERE)]], ABSENT)[0]
-            (traits.add if 0 <= rate < IDLE_LR else traits.discard)("idle")
+            _update_traits(self.traits[stream], texts, layouts, own)
 
         if any(shape.event for shape in distinct):
             self._collect_events(places, lines, shapes)
@@ -124,6 +122,22 @@ def _event(place: int, line: bytes, shape: Shape) -> Event:
         float(scale) if scale else None,
         as_text(name) or None,
     )
+
+
+def _update_traits(
+    traits: set[str], lines: Sequence[bytes], shapes: Sequence[Shape], distinct: set[Shape]
+) -> None:
+    """The shapes' traits, and those that take a look at the digits of a few lines.
+
+    `idle`: the last learning rate is near 0. `nonzero lr`, `nonzero norm`: not always an unrounded 0.
+    """
+    traits.update(*(shape.traits for shape in distinct))
+    for name in ("lr", "norm"):
+        sample = [lines[row][shapes[row].spans.get(name, _NOWHERE)] for row in (0, len(lines) // 2, -1)]
+        if not _UNROUNDED_ZEROS.issuperset(sample):
+            traits.add(f"nonzero {name}")
+    rate = _numbers([lines[-1][shapes[-1].spans.get("lr", _NOWHERE)]], ABSENT)[0]
+    (traits.add if 0 <= rate < IDLE_LR else traits.discard)("idle")
 
 
 def _rows_of(own: set[Shape], shapes: Sequence[Shape], distinct: set[Shape]) -> Sequence[int]:

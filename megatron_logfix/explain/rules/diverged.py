@@ -13,6 +13,8 @@ LASTING_STEPS = 200
 WIDEST_WINDOW = 100
 NARROW_WINDOW = 3
 MOST_WINDOWS = 200
+STEADY_RECORDS = 5
+RUNAWAY = 1e6  # times the first values, for a grad norm or a negative loss
 
 
 class _Best(NamedTuple):
@@ -44,7 +46,37 @@ def diverged(run: Run) -> Trouble | None:
         rise = _rise_of_records(losses, early)
         rises.insert(0, (early, rise if rise and rise.first < 2 * width else None))
     troubles = [_judge(run, rows, losses, base, rise) for base, rise in rises if rise]
+    troubles += [_steady_climb(run, rows, own, best), _runaway(run, rows, own)]
     return min(filter(None, troubles), key=lambda trouble: trouble.verdict == "unknown", default=None)
+
+
+def _steady_climb(run: Run, rows: Sequence[int], losses: Sequence[float], best: _Best) -> Trouble | None:
+    """A loss that rises at every record, to its highest, is no noise, however large its changes."""
+    low = final_streak(len(losses) - 1, lambda at: losses[at] < losses[at + 1])
+    rises = len(losses) - 1 - low
+    if rises < STEADY_RECORDS or losses[-1] - losses[low] < _telling_rise(best) or losses[-1] < max(losses):
+        return None
+    summary = (
+        f"the loss rises at each of the last {rises} records, from {losses[low]:.4g} to {losses[-1]:.4g}"
+    )
+    verdict, rule = ("diverged", "diverged") if rises >= LASTING_RECORDS else ("unknown", "spike")
+    return from_record(run, rows[low + 1], verdict, rule, summary)
+
+
+def _runaway(run: Run, rows: Sequence[int], losses: Sequence[float]) -> Trouble | None:
+    """The loss runs off below 0, or the grad norm has exploded while the loss has yet to follow."""
+    floor = -RUNAWAY * max(abs(losses[0]), 1)
+    first = final_streak(len(losses), lambda at: losses[at] < floor)
+    if len(losses) - first >= 3:
+        return from_record(
+            run, rows[first], "diverged", "diverged", f"the loss has run off to {losses[-1]:.4g}"
+        )
+    norms = run.records.norm
+    ceiling = RUNAWAY * median([norm for norm in norms[:5] if 0 < norm < math.inf] or [math.inf])
+    first = final_streak(len(run), lambda at: ceiling < norms[at] < math.inf)
+    if len(run) - first >= 3:
+        return from_record(run, first, "unknown", "spike", f"the grad norm has risen to {norms[-1]:.4g}")
+    return None
 
 
 def _judge(

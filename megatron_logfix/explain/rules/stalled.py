@@ -23,7 +23,19 @@ def stalled(run: Run) -> Trouble | None:
         watch.observe(run.records.loss[index] if run.has_loss else None, -1 if bad_norm(run, index) else norm)
     frozen = _frozen_loss(run) if watch.loss_frozen else None
     frozen = frozen or _zero_norm(run, watch.norm_at_zero) or _sudden_zero(run) or _stale_norm(run)
-    return frozen or _flat(run) or _freezing(run)
+    return frozen or _flat(run) or _no_update(run) or _freezing(run)
+
+
+def _no_update(run: Run) -> Trouble | None:
+    """The learning rate or the grad norm is an unrounded 0 throughout, and the loss does not fall."""
+    zero = [name for name in ("lr", "norm") if f"nonzero {name}" not in run.traits]
+    if not zero or len(run) < SUSPECT_REPEATS or falls(run.records.loss):
+        return None
+    name = "learning rate" if zero[0] == "lr" else "grad norm"
+    summary = f"the {name} is 0 {to_the_end(run, 0)}, and the loss does not fall"
+    if len(run) < STALL_STEPS or zero[0] == "norm":  # a search for a scale, or a norm that is not measured
+        return from_record(run, 0, "unknown", "too early", summary)
+    return from_record(run, 0, "stalled", "frozen", summary)
 
 
 def _flat(run: Run) -> Trouble | None:
@@ -60,7 +72,7 @@ def _frozen_loss(run: Run) -> Trouble | None:
     if value and _is_seldom_refreshed(run, first, value):
         return None
     if value == 0:
-        if before and abs(median(before)) < CONVERGED:
+        if _zero_is_usual(run, first):
             return None
         if norm_moves and not before:  # some objectives, such as GRPO's, have a value of 0 and a gradient
             return from_record(run, first, "unknown", "zero objective", f"{summary}, but the grad norm moves")
@@ -72,6 +84,14 @@ def _frozen_loss(run: Run) -> Trouble | None:
             return None
     first = final_streak(first, lambda index: bad_loss(run, index) or bad_norm(run, index))
     return from_record(run, first, "stalled", "zero loss" if value == 0 else "frozen", summary)
+
+
+def _zero_is_usual(run: Run, first: int) -> bool:
+    """Whether the loss was near 0, or came back from over half as many zeros, as a hinge loss does."""
+    earlier = [loss for loss in run.records.loss[max(0, first - 5000) : first] if math.isfinite(loss)]
+    longest = max((len(list(same)) for loss, same in groupby(earlier) if loss == 0), default=0)
+    others = [abs(loss) for loss in earlier if loss][-5:]
+    return 2 * longest > len(run) - first or (bool(others) and median(others) < CONVERGED)
 
 
 def _is_seldom_refreshed(run: Run, first: int, value: float) -> bool:

@@ -64,7 +64,10 @@ def falls(losses: Sequence[float]) -> bool:
     if not third:
         return False
     first, last = median(finite[:third]), median(finite[-third:])
-    noise = min(jitter(finite), jitter([after - before for before, after in zip(finite, finite[1:])]))
+    changes = [after - before for before, after in zip(finite, finite[1:])]
+    noise = min(jitter(finite), jitter(changes))
+    if third < 10:  # the smallest of a few changes is small by chance
+        noise = max(noise, median([abs(after - before) for before, after in zip(changes, changes[1:])]))
     return last != 0 and first - last > max(4 * noise / math.sqrt(third), 0.005 * abs(first))
 
 
