@@ -19,7 +19,14 @@ from typing import Any, Callable
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def on_ranks(function: Callable[..., Any], ranks: int, *args: Any, path: str | None = None, backend: str = "gloo", limit: float = 240) -> tuple[list[Any], list[str]]:
+def on_ranks(
+    function: Callable[..., Any],
+    ranks: int,
+    *args: Any,
+    path: str | None = None,
+    backend: str = "gloo",
+    limit: float = 240,
+) -> tuple[list[Any], list[str]]:
     """Each rank's JSON result and output. `path` goes first on their import path."""
     with tempfile.TemporaryDirectory() as folder:
         env = dict(os.environ, WORLD_SIZE=str(ranks), LOCAL_SIZE=str(ranks), OMP_NUM_THREADS="1")

@@ -84,6 +84,8 @@ class _Fork:
         assert self.stepper
         save = getattr(self.training, "save_checkpoint_and_time", self.training.save_checkpoint)
         known = dict(self.stepper.lasting_arguments)
+        if self.stepper.progress is not args:
+            known.update(vars(self.stepper.progress))
         frame = inspect.currentframe()
         while frame and frame.f_globals is not vars(self.training):
             frame = frame.f_back

@@ -8,7 +8,7 @@ from typing import Any, Callable
 import torch
 
 from .. import messages
-from ..overrides import Overrides
+from ..overrides import Overrides, require
 from ..ranks import Ranks
 from ..record import Evidence, Step
 from ..settings import Settings
@@ -35,6 +35,8 @@ class Stepper:
         self, training: Any, args: Any, given: dict[str, Any], settings: Settings, last_speaks: bool
     ) -> None:
         self.training, self.args, self.optimizer = training, args, given["optimizer"]
+        require(args, "log_interval", "save")
+        self.progress = _ask(training, "get_train_state") or args  # where the loop keeps its counts
         self.lasting_arguments = {name: value for name, value in given.items() if name != "data_iterator"}
         self.models = given["model"] if isinstance(given["model"], list) else [given["model"]]
         engine = self.models[0] if deepspeed.is_engine(self.models[0]) else None
@@ -53,7 +55,7 @@ class Stepper:
 
     def run(self, train_step: Callable[..., Any], given: dict[str, Any]) -> tuple[Any, Step | None]:
         iteration = self._iterations_done(given) + 1
-        consumed = getattr(self.args, "consumed_train_samples", None)
+        consumed = getattr(self.progress, "consumed_train_samples", None)
         evidence = Evidence(samples=partial(self._samples, iteration, consumed))
         if self.supervisor.locator and not self.watch.runs_the_schedule:
             evidence.tape = self._new_tape(train_step, given)
@@ -124,7 +126,7 @@ class Stepper:
         """For a replay: the wrappers around the model, this rank's stage, and the state to put back."""
         timers = given.get("timers") or _ask(self.training, "get_timers")
         named = getattr(timers, "_timers", None) or getattr(timers, "timers", {})
-        state = [self.args, given.get("config"), *named.values(), *self.watch.state()]
+        state = [self.args, self.progress, given.get("config"), *named.values(), *self.watch.state()]
         state += [_ask(self.training, name) for name in ("get_counters", "get_rerun_state_machine")]
         return {
             "wrappers": self.models,
@@ -134,14 +136,18 @@ class Stepper:
 
     def _iterations_done(self, given: dict[str, Any]) -> int:
         done = given.get("iteration")
-        return done if done is not None else getattr(self.args, "curr_iteration", self.args.iteration)
+        if done is None:
+            done = getattr(self.args, "curr_iteration", None)
+        return self.progress.iteration if done is None else done
 
-    def _samples(self, iteration: int, consumed: Any, micro_batch: int) -> tuple[int, int]:
+    def _samples(self, iteration: int, consumed: Any, micro_batch: int) -> tuple[int, int] | None:
         args = self.args
         if hasattr(args, "train_micro_batch_size_per_gpu"):  # GPT-NeoX
             size, consumed = args.train_micro_batch_size_per_gpu, (iteration - 1) * args.train_batch_size
         else:
-            size = args.micro_batch_size
+            size = getattr(args, "micro_batch_size", None)
+        if size is None or consumed is None:
+            return None
         replicas, replica = (
             self._mpu("get_data_parallel_world_size", 1),
             self._mpu("get_data_parallel_rank", 0),

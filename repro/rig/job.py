@@ -6,7 +6,7 @@ import base64
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Dict, List, Sequence
+from typing import Any, Callable, Dict, List, Sequence
 
 from repro.rig.forks import Fork, RigError
 
@@ -51,6 +51,7 @@ class Job:
     fault_in: str
     lasting: bool
     inspect: bool
+    before_training: Callable[[Any], None] | None
 
     def __post_init__(self) -> None:
         if self.fault not in FAULTS:

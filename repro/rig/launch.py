@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from repro.rig.forks import RigError, detect
 from repro.rig.job import Job, command_line, parse_options
@@ -36,6 +36,7 @@ def run(
     save: bool = True,
     inspect: bool = True,
     time_limit: float = 180,
+    before_training: Callable[[Any], None] | None = None,
 ) -> Result:
     """Train a tiny GPT for 8 steps with the fork in `checkout`, and leave its files in the new folder `out`.
 
@@ -47,6 +48,7 @@ def run(
     env: more environment variables, such as the patch's settings, or another DeepSpeed on PYTHONPATH.
     save: save a checkpoint every third step, under `Result.checkpoints`.
     inspect: hash and check the weights, the optimizer and the random state after every step.
+    before_training: an importable function, called on each rank with the fork's training module.
     """
     fork = detect(checkout)
     out = Path(out).resolve()
@@ -68,6 +70,7 @@ def run(
         fault_in=fault_in,
         lasting=lasting,
         inspect=inspect,
+        before_training=before_training,
     )
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise RigError(f"{out} is in use: a run needs a new or empty folder")

@@ -12,8 +12,6 @@ import traceback
 from importlib import import_module
 from pathlib import Path
 
-import torch._dynamo  # noqa: F401  (it looks for the real CUDA and Triton, so it must come before any fake)
-
 from repro.rig import faults, shims
 from repro.rig.job import Job
 from repro.rig.truth import Recorder
@@ -24,12 +22,16 @@ def train(job: Job, recorder: Recorder) -> None:
     sys.pycache_prefix = str(Path(__file__).with_name("__pycache__") / "forks")
     sys.dont_write_bytecode = False
     sys.path.insert(0, str(job.checkout))
+    if job.fork.name != "standin":
+        import_module("torch._dynamo")  # it looks for the real CUDA and Triton, so it comes before any fake
     shims.before_import(job)
     if job.patched:
         import_module("megatron_logfix.auto")
     training = import_module(job.fork.training)
     shims.after_import(job, training)
     faults.supply_data(job, training)
+    if job.before_training:
+        job.before_training(training)
     recorder.watch(training)
     runpy.run_path(str(job.checkout / job.fork.script), run_name="__main__")
 

@@ -42,14 +42,19 @@ def run(patched, only=""):
     return {str(case): check(case, patched) for case in cases(dist.get_world_size()) if only in str(case)}
 
 
+def hangs_unpatched(case):
+    """Pipelines whose first stage raises on some releases, while the last waits for it."""
+    engine = load_deepspeed().PipelineEngine
+    names = engine.__init__.__code__.co_names + engine._exec_backward_pass.__code__.co_names
+    if (case.precision, case.zero) == ("bf16", 1) and "using_bf16_optimizer" not in names:
+        return case.piped
+    refuses_backward = hasattr(engine, "_backward_post_hook") and "_running_engine_backward" not in names
+    return case.piped and refuses_backward and dist.get_world_size() > 1
+
+
 def check(case, patched):
-    pipeline = load_deepspeed().PipelineEngine.__init__.__code__
-    if (case.precision, case.zero, case.piped) == (
-        "bf16",
-        1,
-        True,
-    ) and "using_bf16_optimizer" not in pipeline.co_names:
-        return None  # the first stage of these releases raises, and the last then waits for it
+    if hangs_unpatched(case):
+        return None
     try:
         stock = Setup(case)
         expected = [(stock.train(step), stock.fingerprint())[1] for step in range(HEALTHY_STEPS)]
