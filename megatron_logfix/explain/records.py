@@ -77,6 +77,11 @@ class Run:
             return False
         return all(epoch >= 0 and epoch.is_integer() for epoch in epochs)
 
+    @property
+    def starts_training(self) -> bool:
+        """Whether the first record is the first that the training can have logged."""
+        return len(self) > 0 and 0 <= self.records.step[0] <= self.interval and self.records.epoch[0] <= 1
+
     def of_kind(self, *kinds: str) -> list[Event]:
         return [event for event in self.events if event.kind in kinds]
 

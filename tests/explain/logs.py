@@ -169,6 +169,7 @@ FORMATS = {
     "loss first": lambda s: f"step {s.number} | loss train: {s.loss:.3f}, loss val: 2.5",
     "padded": lambda s: f"global_step: {s.number}, loss: {format(s.loss, '.4f'):x<8}, lr: 0.001",
     "cross entropy": lambda s: f"step={s.number} ce={s.loss:.4f}",
+    "bare step": lambda s: f"{s.number} | loss {s.loss:.4f} | lr 3.0e-04 | 412.70ms",
     "several lines": lambda s: (
         f"[step={s.number}/90000]\n    optim/total_grad_norm={s.norm:.4f}\n"
         f"    train/CrossEntropyLoss={s.loss:.4f}"

@@ -176,3 +176,16 @@ def test_evaluation_alone_is_not_called_healthy(explain):
 def test_steps_written_as_floats(explain):
     log = text(dies(healthy(), 41), lambda s: FORMATS["json lines"](s._replace(number=float(s.number))))
     assert explain(log)["gist"] == ("nonfinite", 41)
+
+
+@pytest.mark.parametrize(
+    ("fields", "verdict"),
+    [
+        ('"lr": 0.001, "eval_loss": null', "nonfinite"),
+        ('"lr": null, "eval_loss": null', "healthy"),
+        ('"eval_loss": 2.5', "healthy"),
+    ],
+)
+def test_a_null_loss_is_a_nan_only_on_the_row_of_a_training_step(explain, fields, verdict):
+    log = text(healthy(), FORMATS["json lines"]) + f'{{"step": 61, "train/loss": null, {fields}}}\n'
+    assert explain(log)["verdict"] == verdict

@@ -468,3 +468,26 @@ def test_a_few_noisy_losses_seldom_excuse_a_norm_that_stays_nan(explain):
     pastes = [text(change(healthy(8, first=5000, seed=seed), 0, norm=nan), JSON) for seed in range(100)]
     assert sum(explain(log)["exit"] == 0 for log in pastes) <= 3
     assert explain(text(change(healthy(8, noise=0.01), 0, norm=nan), JSON))["exit"] == 0
+
+
+def test_a_jump_to_over_twice_the_best_needs_only_five_records(explain):
+    steps = healthy(14, first=5000, noise=0.01)
+    assert explain(text(jumps(steps, 5009, to=7)))["gist"] == ("diverged", 5009)
+    assert explain(text(jumps(steps, 5009, to=3.4)))["verdict"] == "unknown"
+    assert explain(text(jumps(jumps(steps, 5009, to=7), 5010, 5011, to=9)))["verdict"] == "unknown"
+
+
+def test_a_quiet_loss_need_only_rise_by_a_fifth_for_good(explain):
+    steps = healthy(120, first=5001, noise=0.005)
+    assert explain(text(jumps(steps, 5071, to=2.45)))["gist"] == ("diverged", 5071)
+    assert explain(text(jumps(steps, 5118, to=2.45)))["verdict"] == "healthy"
+
+
+def test_three_equal_losses_under_a_norm_that_is_not_finite_are_a_stall(explain):
+    assert explain(paste([10.8249] * 3, grad_norm=inf))["gist"] == ("stalled", 101)
+
+
+def test_a_norm_of_zero_from_the_first_step_with_nothing_learned_is_a_stall(explain):
+    flat = change(healthy(30, first=5000), 0, norm=0.0)
+    assert explain(text(flat))["verdict"] == "unknown"  # a converged run's norm may round to 0
+    assert explain(text([s._replace(number=s.number - 4999) for s in flat]))["gist"] == ("stalled", 1)

@@ -38,6 +38,7 @@ _LABEL = re.compile(
     r"[\s:=\"'\[\](#*]*(?:\(?(?:rosnet|00taolf\.pn)[\s:=\"']*|si |>?- )?(?:\)[\w ]*\( ?)?([\w /.@-]*)"
 )
 _LONG_DECIMAL = re.compile(r"-?0{1,3}\.0{15,20}")
+_ROW_NUMBER = re.compile(r" *(0{1,15}) \| loss[ :=]{1,9}(?:-?0|nan|inf)")
 _CLOCK = re.compile(r"/0|[ -]00:00")
 _BAR = re.compile(r"\| *(0{1,15})/0{1,15} \[[^\]]{0,400}\]?")
 _RANK = re.compile(r"^ *(0{1,5}): |\[(?:rank|default) ?(0{1,5})\]|\brank[ =:]{0,2}(0{1,5})\b")
@@ -156,6 +157,8 @@ def _fields(text: str) -> Iterator[_Field]:
             announced = None
         if value["total"] and (not found or found.field not in ("step", "epoch")):
             found = None if _CLOCK.match(text, end) else Meaning("step", "counter", 99)
+        elif value["whole"] and (row := _ROW_NUMBER.match(text)) and row.start(1) == value.start():
+            found = Meaning("step", "row", 98)
         if found is None or (found.field == "step" and not (value["whole"] or _is_float_count(value))):
             continue
         if found.field == "epoch" and (
@@ -184,11 +187,21 @@ def _repeats(fields: list[_Field]) -> list[int]:
     return [field.start for field in named[1:] if field.meaning == named[0].meaning]
 
 
-def _describe_record(shape: Shape, text: str, fields: list[_Field]) -> None:
+def _best_fields(fields: list[_Field]) -> dict[str, _Field]:
+    """The value to read for each field. JSON has no NaN, so a training step's `null` loss is one."""
+    given = {field.meaning.field for field in fields if not field.value["none"]}
+    empty = {field.meaning.field for field in fields} - given
+    training = "eval" not in given and "lr" not in empty
     best: dict[str, _Field] = {}
     for field in sorted(fields, key=lambda field: field.meaning.order):
-        if not field.value["none"] or (field.meaning.field == "loss" and field.value["none"] == "null"):
+        nan = training and field.meaning.field == "loss" and field.value["none"] == "null"
+        if nan or not field.value["none"]:
             best.setdefault(field.meaning.field, field)
+    return best
+
+
+def _describe_record(shape: Shape, text: str, fields: list[_Field]) -> None:
+    best = _best_fields(fields)
     spans = {name: _span(field.value) for name, field in best.items()}
     shape.opens_megatron = bool(_MEGATRON.search(text))
     megatron = "step" in best and ("nans" in best or "skipped" in best or shape.opens_megatron)

@@ -40,7 +40,7 @@ def diverged(run: Run) -> Trouble | None:
         return None
     width = min(max(1, len(losses) // 8), WIDEST_WINDOW)
     best = _best(losses, width, logs_first_update=run.step(1) == 2)
-    rises = [(best, _rise_of_records(losses, best)), (best, _rise_of_level(losses, best))]
+    rises = [(best, find(losses, best)) for find in (_rise_of_records, _rise_of_level, _quiet_rise)]
     if width > NARROW_WINDOW:  # the good stretch may be shorter than one window
         early = _best(losses[: 2 * width], NARROW_WINDOW, logs_first_update=False)
         rise = _rise_of_records(losses, early)
@@ -92,7 +92,9 @@ def _judge(
     later = count(len(run) - row, "record")
     summary = f"the loss rose from {best.level:.4g} and stands at {median(raised[-3:]):.4g} after {later}"
     long = len(raised) >= 2 and len(losses) - onset >= 3 and run.steps_between(row, rows[-1]) >= LASTING_STEPS
-    lasting = long or len(raised) >= LASTING_RECORDS
+    doubled = len(raised) >= STEADY_RECORDS and min(raised[-STEADY_RECORDS:]) > 2 * best.level > 0
+    doubled = doubled and max(raised) - raised[-1] < 0.2 * (max(raised) - best.level)
+    lasting = long or doubled or len(raised) >= LASTING_RECORDS
     exploded = len(raised) >= 3 and min(raised[-3:]) > 10 * max(abs(best.start), abs(best.level), 1)
     if (lasting and exploded) or ((lasting or exploded) and not rise.mild and not _recovering(raised, best)):
         return from_record(run, row, "diverged", "diverged", summary)
@@ -143,6 +145,14 @@ def _rise_of_records(losses: Sequence[float], best: _Best) -> _Rise | None:
         len(losses), lambda at: losses[at] > high or (at > 0 and median(losses[at - 1 : at + 2]) > high)
     )
     return _Rise(first, high, mild=False)
+
+
+def _quiet_rise(losses: Sequence[float], best: _Best) -> _Rise | None:
+    """A smaller rise counts if it is far above the noise, undoes half of the gain, and lasts."""
+    high = best.level + max(0.2 * best.level, 0.5 * (best.start - best.level), 10 * best.noise)
+    first = final_streak(len(losses), lambda at: losses[at] > high)
+    lasts = len(losses) - first >= LASTING_RECORDS
+    return _Rise(first, high, mild=False) if lasts and min(best.start, best.level) > 0.01 else None
 
 
 def _rise_of_level(losses: Sequence[float], best: _Best) -> _Rise | None:

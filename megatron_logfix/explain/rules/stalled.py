@@ -52,10 +52,15 @@ def _flat(run: Run) -> Trouble | None:
 
 
 def _freezing(run: Run) -> Trouble | None:
-    """The last few losses are equal: too few for a stall, and too many for chance."""
+    """The last few losses are equal: too few for a stall, and too many for chance.
+
+    Under a norm that is not finite either, they are enough: no update is being made.
+    """
     last = run.records.loss[-SUSPECT_REPEATS:]
     if not run.has_loss or not math.isfinite(last[-1]) or last.count(last[-1]) < SUSPECT_REPEATS:
         return None
+    if all(bad_norm(run, -back) for back in range(1, SUSPECT_REPEATS + 1)):
+        return _frozen_loss(run)
     frozen = _frozen_loss(run) if len(set(run.records.norm[-SUSPECT_REPEATS:])) == 1 else None
     return frozen and frozen._replace(verdict="unknown", rule="too early")
 
@@ -120,7 +125,10 @@ def _zero_norm(run: Run, stuck: bool) -> Trouble | None:
         return None
     summary = f"the grad norm is 0 {to_the_end(run, first)}"
     if first == 0 and not bad_norm(run, 0):
-        return from_record(run, 0, "unknown", "zero norm", f"{summary}, and the loss does not fall")
+        # A fresh model's norm is never small enough to round to 0; a trained one's may be.
+        fresh = run.has_loss and run.starts_training and "idle" not in run.traits
+        verdict, rule = ("stalled", "frozen") if fresh else ("unknown", "zero norm")
+        return from_record(run, 0, verdict, rule, f"{summary}, and the loss does not fall")
     if first and 0 < median(norms[max(0, first - 5) : first]) < 0.003:
         return None
     if not stuck and run.steps_between(first, len(run) - 1) < STALL_STEPS:
