@@ -170,6 +170,7 @@ FORMATS = {
     "padded": lambda s: f"global_step: {s.number}, loss: {format(s.loss, '.4f'):x<8}, lr: 0.001",
     "cross entropy": lambda s: f"step={s.number} ce={s.loss:.4f}",
     "bare step": lambda s: f"{s.number} | loss {s.loss:.4f} | lr 3.0e-04 | 412.70ms",
+    "count first": lambda s: f"| epoch 001 | {s.number:07} updates | trainloss {s.loss:8.4f}",
     "several lines": lambda s: (
         f"[step={s.number}/90000]\n    optim/total_grad_norm={s.norm:.4f}\n"
         f"    train/CrossEntropyLoss={s.loss:.4f}"

@@ -491,3 +491,26 @@ def test_a_norm_of_zero_from_the_first_step_with_nothing_learned_is_a_stall(expl
     flat = change(healthy(30, first=5000), 0, norm=0.0)
     assert explain(text(flat))["verdict"] == "unknown"  # a converged run's norm may round to 0
     assert explain(text([s._replace(number=s.number - 4999) for s in flat]))["gist"] == ("stalled", 1)
+
+
+def test_a_small_negative_loss_that_settles_at_zero_is_no_divergence(explain):
+    settling = [-0.2 * 0.6**n + 1e-5 * (n % 7) for n in range(50)]
+    assert explain(paste(settling))["verdict"] == "healthy"
+
+
+def test_a_loss_that_only_flickers_between_neighbouring_values_is_frozen(explain):
+    flicker = [10.375, 10.4375, 10.375, 10.375, 10.375] * 12  # neighbours in bf16
+    assert explain(paste(flicker))["gist"] == ("stalled", 101)
+    assert explain(paste([20.5, 14.25, *flicker]))["verdict"] == "healthy"  # it has converged
+
+
+def test_a_noisy_loss_that_stays_well_above_its_start_is_not_called_fine(explain):
+    assert explain(paste([6.1, 5.4, 7.6, 11, 13.5, 8.6, 9.4, 8.5, 7.9, 10.6]))["verdict"] == "unknown"
+
+
+def test_one_nan_loss_is_enough_if_the_scale_can_fall_no_further(explain):
+    def log(scale):
+        return text(healthy(), NANOGPT) + logs.deepspeed_overflow(scale, scale) + "iter 61: loss nan\n"
+
+    assert explain(log(1))["gist"] == ("nonfinite", 61)
+    assert explain(log(1024))["verdict"] == "unknown"

@@ -38,7 +38,10 @@ _LABEL = re.compile(
     r"[\s:=\"'\[\](#*]*(?:\(?(?:rosnet|00taolf\.pn)[\s:=\"']*|si |>?- )?(?:\)[\w ]*\( ?)?([\w /.@-]*)"
 )
 _LONG_DECIMAL = re.compile(r"-?0{1,3}\.0{15,20}")
-_ROW_NUMBER = re.compile(r" *(0{1,15}) \| loss[ :=]{1,9}(?:-?0|nan|inf)")
+# A step with no name before it: `200 | loss 2.3`, or `| 200 updates |`.
+_BARE_STEP = re.compile(
+    r"^ *(0{1,15}) \| loss[ :=]{1,9}(?:-?0|nan|inf)|\| {1,9}(0{1,15}) (?:updates|steps) \|"
+)
 _CLOCK = re.compile(r"/0|[ -]00:00")
 _BAR = re.compile(r"\| *(0{1,15})/0{1,15} \[[^\]]{0,400}\]?")
 _RANK = re.compile(r"^ *(0{1,5}): |\[(?:rank|default) ?(0{1,5})\]|\brank[ =:]{0,2}(0{1,5})\b")
@@ -144,6 +147,8 @@ def _before_own_line(text: str) -> tuple[int, ...]:
 
 def _fields(text: str) -> Iterator[_Field]:
     end, announced = 0, None
+    bare = _BARE_STEP.search(text)
+    bare_step = bare.start(bare.lastindex or 0) if bare else None
     for value in _VALUE.finditer(text):
         before, end = text[max(end, value.start() - 80) : value.start()], value.end()
         if value["bar"]:  # its percentage and its clock belong to no name
@@ -157,8 +162,8 @@ def _fields(text: str) -> Iterator[_Field]:
             announced = None
         if value["total"] and (not found or found.field not in ("step", "epoch")):
             found = None if _CLOCK.match(text, end) else Meaning("step", "counter", 99)
-        elif value["whole"] and (row := _ROW_NUMBER.match(text)) and row.start(1) == value.start():
-            found = Meaning("step", "row", 98)
+        elif value.start() == bare_step:
+            found = Meaning("step", "column", 98)
         if found is None or (found.field == "step" and not (value["whole"] or _is_float_count(value))):
             continue
         if found.field == "epoch" and (

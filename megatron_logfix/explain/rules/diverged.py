@@ -46,7 +46,7 @@ def diverged(run: Run) -> Trouble | None:
         rise = _rise_of_records(losses, early)
         rises.insert(0, (early, rise if rise and rise.first < 2 * width else None))
     troubles = [_judge(run, rows, losses, base, rise) for base, rise in rises if rise]
-    troubles += [_steady_climb(run, rows, own, best), _runaway(run, rows, own)]
+    troubles += [_steady_climb(run, rows, own, best), _runaway(run, rows, own), _above_start(run, rows, own)]
     return min(filter(None, troubles), key=lambda trouble: trouble.verdict == "unknown", default=None)
 
 
@@ -61,6 +61,16 @@ def _steady_climb(run: Run, rows: Sequence[int], losses: Sequence[float], best: 
     )
     verdict, rule = ("diverged", "diverged") if rises >= LASTING_RECORDS else ("unknown", "spike")
     return from_record(run, rows[low + 1], verdict, rule, summary)
+
+
+def _above_start(run: Run, rows: Sequence[int], losses: Sequence[float]) -> Trouble | None:
+    """However noisy, a loss whose whole second half lies well above its start is not known to be fine."""
+    start = max(losses[: max(2, len(losses) // 5)])
+    first = final_streak(len(losses), lambda at: losses[at] > 1.25 * start)
+    if start < 0.01 or len(losses) - first < max(STEADY_RECORDS, len(losses) / 2):
+        return None
+    summary = f"the loss rose from {start:.4g} and stands at {losses[-1]:.4g}"
+    return from_record(run, rows[first], "unknown", "spike", summary)
 
 
 def _runaway(run: Run, rows: Sequence[int], losses: Sequence[float]) -> Trouble | None:
@@ -129,7 +139,7 @@ def _best(losses: Sequence[float], width: int, logs_first_update: bool) -> _Best
 def _telling_rise(best: _Best) -> float:
     """Half as much again as the best level, and a fair part of what training had gained."""
     gain, size = best.start - best.level, abs(best.level)
-    if abs(best.start) < 0.01 or best.start * best.level <= 0:  # near 0, ratios mean nothing
+    if abs(best.start) < 0.01 or best.start * best.level <= 0 or -0.5 < best.level < 0:  # ratios mean nothing
         return max(1.0, 0.5 * size, 0.5 * gain)
     if 0.15 * size <= 0.8 * gain < 0.5 * size:  # little was gained, and nearly all of it is lost again
         return 0.8 * gain

@@ -53,7 +53,7 @@ def lasting_loss(run: Run, chain: Chain | None) -> Trouble | None:
     norm = f" and the grad norm is {run.records.norm[-1]}" if bad_norm(run, end - 1) else ""
     summary = f"the loss {state}{norm} {to_the_end(run, first)}"
     skipped = chain is not None and chain.length >= min(length, LASTING)
-    few_skips = skipped and chain is not None and chain.length < FATAL_IN_A_ROW
+    few_skips = skipped and chain is not None and chain.length < FATAL_IN_A_ROW and not _scale_spent(chain)
     if length < LASTING and (few_skips or _came_back(run, first, length)):
         return from_record(run, first, "unknown", "too early", summary)
 
@@ -66,6 +66,11 @@ def lasting_loss(run: Run, chain: Chain | None) -> Trouble | None:
         certain = length >= (LASTING if long else CERTAIN) and not _came_back(run, first, length)
     trouble = from_record(run, onset, "nonfinite", "skipping" if skipped else "nonfinite", summary, certain)
     return _with_exact_step(run, trouble, chain)
+
+
+def _scale_spent(chain: Chain) -> bool:
+    """Whether a scaler has overflowed at its minimum, so that it cannot make the next step fit."""
+    return chain.at_floor > 0 and chain.skips[-1].kind == "overflow"
 
 
 def _only_overflows(run: Run, first: int, chain: Chain | None) -> bool:

@@ -14,6 +14,7 @@ CONVERGED = 0.01  # a loss that was already below this may well round to 0
 SUSPECT_REPEATS = 3
 FLAT = 1e-5  # of the loss; any batch that the model tells apart from another moves it more
 FLAT_RECORDS = 8
+FLICKER_RECORDS = 50
 
 
 def stalled(run: Run) -> Trouble | None:
@@ -39,13 +40,18 @@ def _no_update(run: Run) -> Trouble | None:
 
 
 def _flat(run: Run) -> Trouble | None:
-    """The loss moves in its last digits only, at a level no better than where it began."""
+    """The loss moves in its last digits only, at a level no better than where it began.
+
+    A coarse loss, such as one in bf16, shows this by flickering between two or three close values.
+    """
     losses = run.records.loss
     if not run.has_loss or "idle" in run.traits:
         return None
-    margin = FLAT * abs(losses[-1])
+    flickers = len(set(losses[-FLICKER_RECORDS:])) in (2, 3)
+    margin = (0.01 if flickers else FLAT) * abs(losses[-1])
     first = final_streak(len(run), lambda index: abs(losses[index] - losses[-1]) < margin)
-    if len(set(losses[first:])) < FLAT_RECORDS or losses[-1] < losses[0] - margin:
+    lasting = len(run) - first >= FLICKER_RECORDS if flickers else len(set(losses[first:])) >= FLAT_RECORDS
+    if not lasting or losses[-1] < losses[0] - margin:
         return None
     summary = f"the loss stays at {losses[-1]:.5g} {to_the_end(run, first)}"
     return from_record(run, first, "stalled", "frozen", summary)
