@@ -34,11 +34,22 @@ class Overrides:
     """Undone in reverse order, by `undo()` or at the end of a `with` block."""
 
     def __init__(self) -> None:
-        self._undo: list[tuple[Any, ...]] = []
+        self._undo: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
 
     def set(self, owner: Any, name: str, value: Any) -> None:
-        self._undo.append((_assign, owner, name, vars(owner).get(name, _ABSENT)))
-        _assign(owner, name, value)
+        attributes = vars(owner)
+        before = attributes.get(name, _ABSENT)
+        if isinstance(owner, type):
+            self._undo.append(
+                (delattr, (owner, name)) if before is _ABSENT else (setattr, (owner, name, before))
+            )
+            setattr(owner, name, value)
+        else:  # past __setattr__, which a torch module uses to register things
+            absent = before is _ABSENT
+            self._undo.append(
+                (attributes.pop, (name, None)) if absent else (attributes.__setitem__, (name, before))
+            )
+            attributes[name] = value
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Route calls of `owner.name(...)` to `wrapper(original, ...)`. Cheap enough for every step."""
@@ -58,11 +69,11 @@ class Overrides:
             self.on_undo(_rebind, name, wrapped, original)
 
     def on_undo(self, action: Callable[..., Any], *args: Any) -> None:
-        self._undo.append((action, *args))
+        self._undo.append((action, args))
 
     def undo(self) -> None:
         while self._undo:
-            action, *args = self._undo.pop()
+            action, args = self._undo.pop()
             action(*args)
 
     def __enter__(self) -> Overrides:
@@ -70,18 +81,6 @@ class Overrides:
 
     def __exit__(self, *exception: object) -> None:
         self.undo()
-
-
-def _assign(owner: Any, name: str, value: Any) -> None:
-    if not isinstance(owner, type):  # past __setattr__, which a torch module uses to register things
-        if value is _ABSENT:
-            vars(owner).pop(name, None)
-        else:
-            vars(owner)[name] = value
-    elif value is _ABSENT:
-        delattr(owner, name)
-    else:
-        setattr(owner, name, value)
 
 
 def _rebind(name: str, old: Any, new: Any) -> None:

@@ -47,14 +47,17 @@ class Log:
             self._forks_totals = given["total_loss_dict"]
             self.window.reset()
         step = self._hand_over(given, step)
-        totals = given["total_loss_dict"] = _Totals(self._forks_totals, self.window)
+        due = step.iteration % interval == 0
+        totals = _Totals(self._forks_totals, self.window) if due or given.get("is_first_iteration") else None
+        if totals is not None:
+            given["total_loss_dict"] = totals
         printed = False
 
         def print_corrected(printer: Callable[..., Any], text: Any = "", *args: Any, **kwargs: Any) -> Any:
             nonlocal printed
             if line.is_log_line(text) and not printed:
                 printed = True
-                text = line.corrected(text, self.window, totals.other_losses())
+                text = line.corrected(text, self.window, totals.other_losses() if totals else {})
                 if supervisor:
                     for late in self.window.unannounced:
                         supervisor.ranks.say(messages.bad_step(late, supervisor.policy))
@@ -64,9 +67,9 @@ class Log:
             for owner, name in self.printers:
                 during.wrap(owner, name, print_corrected)
             result = training_log(**given)
-        self._forks_totals.clear()
-        self._forks_totals.update(totals.items())
-        due = step.iteration % interval == 0
+        if totals is not None:
+            self._forks_totals.clear()
+            self._forks_totals.update(totals.items())
         if due and not printed and supervisor:
             supervisor.note(messages.LINE_NOT_SEEN)
         if printed or due:
@@ -77,24 +80,16 @@ class Log:
         """Add the step to the window, and put its true values among the fork's arguments."""
         losses = given["loss_dict"]
         repeated, self._last_losses = losses is self._last_losses, losses
-        if (
-            step is None
-        ):  # the fork passed over this step by itself, and may be handing on the last one's values
+        if step is None:
+            # The fork passed over this step by itself, and may be handing on the last one's values.
             if repeated and given["skipped_iter"]:
                 losses, given["grad_norm"] = {}, None
-            norm = given.get("grad_norm")
-            step = Step(
-                0,
-                norm if norm is None else float(norm),
-                float(given["loss_scale"] or 1),
-                bool(given["skipped_iter"]),
-            )
+            norm, scale = given.get("grad_norm"), float(given["loss_scale"] or 1)
+            step = Step(0, norm if norm is None else float(norm), scale, bool(given["skipped_iter"]))
         step.iteration = given["iteration"]
         self.window.add(step, losses)
-        # On a skipped step the forks call tensor methods on each loss.
-        given["loss_dict"] = (
-            {key: torch.as_tensor(v) for key, v in losses.items()} if step.skipped else losses
-        )
+        if step.skipped:  # the forks then call tensor methods on each loss
+            given["loss_dict"] = {key: torch.as_tensor(loss) for key, loss in losses.items()}
         given["skipped_iter"] = int(step.skipped)
         if "grad_norm" in given:
             given["grad_norm"] = step.grad_norm

@@ -47,7 +47,12 @@ class Stepper:
             if engine
             else NativeWatch(self.optimizer, self.supervisor, args)
         )
-        self.needs_peers = any((getattr(args, name, 1) or 1) > 1 for name in _MODEL_PARALLEL_SIZES)
+        parallel = any((getattr(args, name, 1) or 1) > 1 for name in _MODEL_PARALLEL_SIZES)
+        # fp8 keeps a history of scales that a replay would add to, so it too waits for the stop.
+        self.needs_peers = parallel or self.watch.shards_weights or bool(getattr(args, "fp8", None))
+        self.graphed = getattr(args, "cuda_graph_impl", "none") != "none" or getattr(
+            args, "enable_cuda_graph", False
+        )
         if getattr(args, "load", None) and (done := self._iterations_done(given)):
             self.supervisor.resumed(f"iteration {done} in {args.load}")
         if getattr(args, "check_for_nan_in_loss_and_grad", False) and settings.skip:
@@ -114,11 +119,9 @@ class Stepper:
                 self.watch.discard_updates(during)
                 self._call(train_step, given, Evidence(tape=tape), during)
 
-        args = self.args
         tape = self.supervisor.locator.loader_tape(rerun, partial(self._surroundings, given))
-        # fp8 keeps a history of scales that a replay would add to, so it too waits for the stop.
-        tape.needs_peers = self.needs_peers or self.watch.shards_weights or bool(getattr(args, "fp8", None))
-        if getattr(args, "cuda_graph_impl", "none") != "none" or getattr(args, "enable_cuda_graph", False):
+        tape.needs_peers = self.needs_peers
+        if self.graphed:
             tape.give_up("CUDA graphs are on")
         return tape
 
@@ -148,10 +151,8 @@ class Stepper:
             size = getattr(args, "micro_batch_size", None)
         if size is None or consumed is None:
             return None
-        replicas, replica = (
-            self._mpu("get_data_parallel_world_size", 1),
-            self._mpu("get_data_parallel_rank", 0),
-        )
+        replicas = self._mpu("get_data_parallel_world_size", 1)
+        replica = self._mpu("get_data_parallel_rank", 0)
         first = consumed + (micro_batch * replicas + replica) * size
         return first, first + size - 1
 

@@ -15,12 +15,12 @@ class ScaleAudit:
     def __init__(self) -> None:
         self.unscaled = False  # the loss was not multiplied by the scale that the gradients are divided by
         self.summed = False  # micro-batches were added up rather than averaged
-        self._settled: set[tuple[bool, ...]] = set()
+        self._settled: tuple[bool, bool, int] | None = None
         self._factor: torch.Tensor | None = None
 
     def is_due(self, scale: float, micro_batches: int) -> bool:
-        """Once in a run, and again only if the first look fell on values that hide one of the faults."""
-        return _blind_spots(scale, micro_batches) not in self._settled
+        """Once, and again when the batch size changes or the scale leaves a value that hides a fault."""
+        return _conditions(scale, micro_batches) != self._settled
 
     def watched(self, loss: torch.Tensor) -> torch.Tensor:
         """A copy of `loss` to run the backward pass from. The gradient that it receives is the factor."""
@@ -35,7 +35,7 @@ class ScaleAudit:
         total, count = ranks.total([0.0, 0] if seen is None else [seen, 1])
         if not math.isfinite(total):
             return
-        self._settled.add(_blind_spots(scale, micro_batches))
+        self._settled = _conditions(scale, micro_batches)
         for unscaled, summed in [(False, False), (True, False), (False, True), (True, True)]:
             expected = (1 if unscaled else scale) / (1 if summed else micro_batches)
             if count and math.isclose(total / count * later_factor, expected, rel_tol=0.02):
@@ -46,5 +46,5 @@ class ScaleAudit:
         self._factor = gradient.detach().sum()
 
 
-def _blind_spots(scale: float, micro_batches: int) -> tuple[bool, ...]:
-    return scale == 1, micro_batches == 1, scale == micro_batches
+def _conditions(scale: float, micro_batches: int) -> tuple[bool, bool, int]:
+    return scale == 1, scale == micro_batches, micro_batches

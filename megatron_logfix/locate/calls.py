@@ -152,7 +152,7 @@ class Recorder:
         tape = self._tape = self._tape or CallTape(self._max_bytes)
         inputs = None if tape.given_up else tape.keep((args, kwargs))
         if len(tape.micro_batches) < MOST_BATCHES:
-            self._call = _Call(None if tape.given_up else inputs, RandomState(), _autocast_state())
+            self._call = _Call(None if tape.given_up else inputs, RandomState(python=True), _autocast_state())
             tape.micro_batches.append(self._call)
 
     def _after(self, model: Any, args: Any, output: Any) -> None:

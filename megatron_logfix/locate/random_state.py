@@ -17,14 +17,14 @@ _TRACKER_MODULES = (
 
 
 class RandomState:
-    def __init__(self, with_numpy: bool = False) -> None:
-        """NumPy's state is slow to copy, and is for loaders rather than models, so it is off by default."""
-        self._python = random.getstate()
+    def __init__(self, python: bool = False, numpy: bool = False) -> None:
+        """Python's and NumPy's states take ten times as long to copy as torch's, so they are on request."""
+        self._python = random.getstate() if python else None
         self._cpu = torch.get_rng_state()
         on_cuda = torch.cuda.is_initialized() and not _capturing_a_graph()
         self._cuda = torch.cuda.get_rng_state() if on_cuda else None
-        numpy = sys.modules.get("numpy.random") if with_numpy else None
-        self._numpy = numpy and (numpy, numpy.get_state())
+        module = sys.modules.get("numpy.random") if numpy else None
+        self._numpy = module and (module, module.get_state())
         self._streams = []
         for name in _TRACKER_MODULES:
             if tracker := getattr(sys.modules.get(name), "_CUDA_RNG_STATE_TRACKER", None):
@@ -33,7 +33,8 @@ class RandomState:
                 )
 
     def restore(self) -> None:
-        random.setstate(self._python)
+        if self._python:
+            random.setstate(self._python)
         torch.set_rng_state(self._cpu)
         if self._cuda is not None:
             torch.cuda.set_rng_state(self._cuda)

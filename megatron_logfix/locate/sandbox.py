@@ -31,7 +31,7 @@ def no_trace(models: Iterable[torch.nn.Module], others: Iterable[Any]) -> Iterat
     buffers = [
         (b, b.detach().clone()) for module in modules for b in module._buffers.values() if b is not None
     ]
-    random = RandomState(with_numpy=True)
+    random = RandomState(python=True, numpy=True)
     try:
         with ExitStack() as contexts:
             if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):

@@ -17,6 +17,8 @@ def train(tmp_path_factory):
             out = tmp_path_factory.mktemp("run")
             finished[key] = run(checkout, out, args=words, time_limit=90, **settings)
         result = finished[key]
+        if "not implemented for 'Half'" in (result.ranks[0].error or ""):
+            pytest.skip("this torch has no fp16 kernels for the CPU")
         assert not result.timed_out and (result.ok or may_fail), result.tail()
         return result
 
