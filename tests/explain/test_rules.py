@@ -89,6 +89,8 @@ def test_a_missing_loss_under_a_moving_norm_proves_nothing(explain):
         ("RuntimeError: The total norm of order 2.0 for gradients from `parameters` is non-finite", None),
         ("ValueError: NaN loss during training", None),
         ("ValueError: matrix contains invalid numeric entries", None),
+        ("ValueError: cost matrix is infeasible", None),
+        ("ValueError: Expected parameter loc to satisfy Real(), but found invalid values:", None),
         ("Batch 61: invalid loss, terminating", 61),
     ],
 )
@@ -514,3 +516,24 @@ def test_one_nan_loss_is_enough_if_the_scale_can_fall_no_further(explain):
 
     assert explain(log(1))["gist"] == ("nonfinite", 61)
     assert explain(log(1024))["verdict"] == "unknown"
+
+
+def test_a_climb_counts_from_where_it_left_the_best_level(explain):
+    fall = [9.8, 7.1, 5.6, 4.7, 4.2, 3.8, 3.6, 3.4, 3.3, 3.2, 3.1, 3.15]
+    climb = [3.5, 3.9, 4.1, 4.05, 4.6, 4.9, 5.3, 5.2, 5.9, 6.4, 6.3, 7.1]
+    assert explain(paste(fall + climb))["verdict"] == "diverged"
+    assert explain(paste(fall + [3.3, 3.5, 3.7, 3.9, 4.1]))["verdict"] == "unknown"
+
+
+@pytest.mark.parametrize(("drift", "verdict"), [(0, "benign_overflow"), (0.012, "scale_collapse")])
+def test_a_scale_that_slides_to_megatrons_minimum_is_judged_by_the_loss(explain, drift, verdict):
+    steps = [
+        s._replace(loss=s.loss + drift * max(0, n - 10), scale=max(1, 2 ** min(14, 24 - n)), skipped=n % 2)
+        for n, s in enumerate(healthy(31, first=500_000, every=100, noise=0.003))
+    ]
+    assert explain(text(steps))["verdict"] == verdict
+
+
+def test_three_nan_norms_are_enough_on_a_rank_that_has_no_loss(explain):
+    steps = change(change(healthy(), 1, loss=-1.0), 58, norm=nan)
+    assert explain(text(steps, FORMATS["torchtitan"]))["gist"] == ("nonfinite", 58)

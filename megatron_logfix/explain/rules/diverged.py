@@ -54,12 +54,15 @@ def _steady_climb(run: Run, rows: Sequence[int], losses: Sequence[float], best: 
     """A loss that rises at every record, to its highest, is no noise, however large its changes."""
     low = final_streak(len(losses) - 1, lambda at: losses[at] < losses[at + 1])
     rises = len(losses) - 1 - low
-    if rises < STEADY_RECORDS or losses[-1] - losses[low] < _telling_rise(best) or losses[-1] < max(losses):
+    rise, telling = losses[-1] - losses[low], _telling_rise(best)
+    if rises < STEADY_RECORDS or rise < telling / 2 or losses[-1] < max(losses[min(best.at, low) :]):
         return None
     summary = (
         f"the loss rises at each of the last {rises} records, from {losses[low]:.4g} to {losses[-1]:.4g}"
     )
-    verdict, rule = ("diverged", "diverged") if rises >= LASTING_RECORDS else ("unknown", "spike")
+    verdict, rule = (
+        ("diverged", "diverged") if rises >= LASTING_RECORDS and rise >= telling else ("unknown", "spike")
+    )
     return from_record(run, rows[low + 1], verdict, rule, summary)
 
 
@@ -104,7 +107,8 @@ def _judge(
     long = len(raised) >= 2 and len(losses) - onset >= 3 and run.steps_between(row, rows[-1]) >= LASTING_STEPS
     doubled = len(raised) >= STEADY_RECORDS and min(raised[-STEADY_RECORDS:]) > 2 * best.level > 0
     doubled = doubled and max(raised) - raised[-1] < 0.2 * (max(raised) - best.level)
-    lasting = long or doubled or len(raised) >= LASTING_RECORDS
+    climbed = len(raised) >= STEADY_RECORDS and len(losses) - onset >= LASTING_RECORDS
+    lasting = long or doubled or climbed or len(raised) >= LASTING_RECORDS
     exploded = len(raised) >= 3 and min(raised[-3:]) > 10 * max(abs(best.start), abs(best.level), 1)
     if (lasting and exploded) or ((lasting or exploded) and not rise.mild and not _recovering(raised, best)):
         return from_record(run, row, "diverged", "diverged", summary)

@@ -139,7 +139,7 @@ def lasting_norm(run: Run, chain: Chain | None) -> Trouble | None:
     if scaler_copes or (chain and (chain.scale or 0) > 1):
         return None
     unchecked = records.skipped[-1] == 0 and chain is None
-    if end - first >= LASTING_NORM or unchecked or is_sentinel(last):
+    if end - first >= (LASTING_NORM if run.has_loss else LASTING) or unchecked or is_sentinel(last):
         trouble = from_record(run, first, "nonfinite", "nonfinite" if chain is None else "skipping", summary)
         return _with_exact_step(run, trouble, chain)
     if chain is None and not all(map(math.isfinite, records.norm[:first])) and end - first < LASTING:

@@ -6,7 +6,7 @@ import math
 
 from ..records import Event, Run
 from .skips import Chain
-from .trouble import Trouble, count, from_event, jitter, median
+from .trouble import Trouble, count, final_streak, from_event, jitter, median
 
 HARMLESS_IN_A_ROW = 3
 FATAL_IN_A_ROW = 7
@@ -14,6 +14,7 @@ LONGEST_SEARCH = 32  # enough halvings to come down from 2^32, the highest usual
 USUAL_START = 2**16
 USELESS_SCALE = 1e-4  # fairseq gives up here; below it, most fp16 gradients round to zero
 CERTAIN_AT_FLOOR = 10
+LONG_SLIDE = 256  # from this scale or more
 
 
 def minimum_scale_error(run: Run, chain: Chain | None) -> Trouble | None:
@@ -74,24 +75,24 @@ def _search_ended(run: Run, chain: Chain) -> bool:
 
 
 def sunken_scale(run: Run, skips: list[Event]) -> Trouble | None:
-    """A scale below 1 is a collapse if it is useless, or if the loss has got worse as it sank."""
+    """A low scale is a collapse if it is useless, or if the loss has got worse as it sank."""
     scales = [skip for skip in skips if skip.scale is not None]
     if not scales:
         return None
     printed = len(run) and run.records.scale[-1] >= 0 and run.place(-1) > scales[-1].place
     final = run.records.scale[-1] if printed else scales[-1].scale or 0.0
-    if final >= 1:
+    # Megatron and DeepSpeed go no lower than 1, so a long slide to there is as bad as one beyond it.
+    slid_to_one = final == 1 and run.has_loss and max(skip.scale or 0 for skip in scales) >= LONG_SLIDE
+    if final >= 1 and not slid_to_one:
         return None
-    first = len(scales)
-    while first and (scales[first - 1].scale or 0.0) < 1:
-        first -= 1
+    first = final_streak(len(scales), lambda at: (scales[at].scale or 0.0) < (2 if slid_to_one else 1))
     onset = scales[min(first, len(scales) - 1)]
     summary = f"the loss scale has sunk to {final:g}"
     if final < USELESS_SCALE:
         verdict = "scale_collapse"
     elif not run.has_loss:
         verdict = "scale_collapse" if final < 0.01 else "unknown"
-    elif final <= 1 / 8 and _got_worse(run):
+    elif (slid_to_one or final <= 1 / 8) and _got_worse(run):
         verdict, summary = "scale_collapse", f"{summary}, and the loss has got worse with it"
     else:
         return None
