@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any
 
@@ -85,7 +86,7 @@ class Diagnosis:
         if not run.has_loss:
             return f"no training loss is printed in {count(len(run), 'record')}"
         first, last = (
-            next((loss for loss in losses if loss and loss - loss == 0), 0)
+            next((loss for loss in losses if loss and math.isfinite(loss)), 0)
             for losses in (run.records.loss, reversed(run.records.loss))
         )
         return f"the loss goes from {first:.4g} to {last:.4g} over {count(len(run), 'record')}"

@@ -47,17 +47,21 @@ def judge(run: Run) -> Judgement:
     passing = _nonfinite_records(run, (broken or troubles)[0].row if troubles else len(run))
     if broken:
         fatal = [place for ending in (error, floor) if ending for place in ending.evidence[-1:]]
-        # Our own patch saves and stops by itself when skipping no longer helps; leave that to it.
-        guarded = any(e.name and run.index_at(e.place) >= len(run) - 1 for e in run.of_kind("skipped"))
-        certain = any(trouble.certain for trouble in broken) and (bool(fatal) or not guarded)
-        first = broken[0]._replace(certain=certain, evidence=broken[0].evidence + fatal)
-        earlier = [trouble for trouble in broken if trouble.row < first.row and trouble.rule == "diverged"]
-        return Judgement(first.verdict, [first, *earlier], skips, passing)
+        return Judgement(broken[0].verdict, _story(run, broken, fatal), skips, passing)
     doubt = troubles[0] if troubles else _too_little(run, skips)
     if doubt or not (len(run) or skips):
         return Judgement("unknown", [doubt] if doubt else [], skips, passing)
     survived = skips or passing or run.of_kind("applied", "nonfinite") or "bad average" in run.traits
     return Judgement("benign_overflow" if survived else "healthy", [], skips, passing)
+
+
+def _story(run: Run, broken: list[Trouble], fatal: list[int]) -> list[Trouble]:
+    """The deciding trouble, with the lines of any fatal error, then a divergence that led up to it."""
+    # Our own patch saves and stops by itself when skipping no longer helps; leave that to it.
+    guarded = any(skip.name and run.index_at(skip.place) >= len(run) - 1 for skip in run.of_kind("skipped"))
+    certain = any(trouble.certain for trouble in broken) and (bool(fatal) or not guarded)
+    first = broken[0]._replace(certain=certain, evidence=broken[0].evidence + fatal)
+    return [first, *(trouble for trouble in broken if trouble.row < first.row and trouble.rule == "diverged")]
 
 
 def _too_little(run: Run, skips: list[Event]) -> Trouble | None:

@@ -52,20 +52,25 @@ def lasting_loss(run: Run, chain: Chain | None) -> Trouble | None:
     state = "is missing" if hidden else "is printed as 0" if value == 0 else f"is {value}"
     norm = f" and the grad norm is {run.records.norm[-1]}" if bad_norm(run, end - 1) else ""
     summary = f"the loss {state}{norm} {to_the_end(run, first)}"
-    skipped = chain is not None and chain.length >= min(length, LASTING)
-    few_skips = skipped and chain is not None and chain.length < FATAL_IN_A_ROW and not _scale_spent(chain)
-    if length < LASTING and (few_skips or _came_back(run, first, length)):
+    skips = chain if chain and chain.length >= min(length, LASTING) else None  # if they cover these steps
+    may_pass = skips is not None and skips.length < FATAL_IN_A_ROW and not _scale_spent(skips)
+    if length < LASTING and (may_pass or _came_back(run, first, length)):
         return from_record(run, first, "unknown", "too early", summary)
 
-    onset = _with_leading_norms(run, first)
-    if skipped:  # the weights are whole, so better data can still save the run
-        certain = chain is not None and chain.at_floor >= CERTAIN
+    if skips:  # the weights are whole, so better data can still save the run
+        rule, certain = "skipping", skips.at_floor >= CERTAIN
     else:
-        applied = bad_norm(run, end - 1) and run.records.skipped[-1] == 0 and run.records.scale[-1] <= 1
-        long = applied or run.steps_between(first, end - 1) >= CERTAIN_STEPS
-        certain = length >= (LASTING if long else CERTAIN) and not _came_back(run, first, length)
-    trouble = from_record(run, onset, "nonfinite", "skipping" if skipped else "nonfinite", summary, certain)
+        rule, certain = "nonfinite", _is_beyond_recovery(run, first)
+    trouble = from_record(run, _with_leading_norms(run, first), "nonfinite", rule, summary, certain)
     return _with_exact_step(run, trouble, chain)
+
+
+def _is_beyond_recovery(run: Run, first: int) -> bool:
+    """Whether the bad losses from here to the end are enough to be sure that the weights are lost."""
+    last, length = len(run) - 1, len(run) - first
+    applied = bad_norm(run, last) and run.records.skipped[last] == 0 and run.records.scale[last] <= 1
+    enough = LASTING if applied or run.steps_between(first, last) >= CERTAIN_STEPS else CERTAIN
+    return length >= enough and not _came_back(run, first, length)
 
 
 def _scale_spent(chain: Chain) -> bool:
@@ -170,13 +175,11 @@ def reported(run: Run, chain: Chain | None) -> Trouble | None:
 
 
 def _stopped(run: Run, stop: Event, chain: Chain | None) -> Trouble:
+    """`TrainingDiverged`: a collapse if the scale fell to its minimum under a finite loss."""
     first = chain.skips[0] if chain else stop
-    collapsed = (
-        chain is not None and chain.at_floor > 0 and first.kind == "overflow" and (first.scale or 0) > 1
-    )
-    collapsed = collapsed and not any(
-        nans > 0 for nans in run.records.nans[-1:] if bad_loss(run, len(run) - 1)
-    )
+    fell = chain is not None and chain.at_floor > 0 and first.kind == "overflow" and (first.scale or 0) > 1
+    nan_loss = len(run) > 0 and run.records.nans[-1] > 0 and bad_loss(run, len(run) - 1)
+    collapsed = fell and not nan_loss
     summary = "too many steps in a row were skipped, so the run was stopped"
     trouble = from_event(run, first, "scale_collapse" if collapsed else "nonfinite", "stopped", summary, True)
     step = next((event.step for event in run.of_kind("first bad") if event.place >= stop.place), first.step)

@@ -39,13 +39,16 @@ def _shown_by_records(run: Run) -> list[Event]:
         steps = {index: int(skipped[index]) for index in counted if 0 < skipped[index] < math.inf}
     if not steps and scale.tobytes() != scale[:1].tobytes() * len(scale):
         for index in compress(range(1, len(run)), map(operator.gt, scale, islice(scale, 1, None))):
-            if scale[index] >= 0 and scale[index - 1] < math.inf:  # a printed 0 is one halving at least
-                steps[index] = (
-                    round(math.log2(scale[index - 1]) - math.log2(scale[index])) if scale[index] else 1
-                )
+            if scale[index] >= 0 and scale[index - 1] < math.inf:
+                steps[index] = _halvings(scale[index - 1], scale[index])
     kind = "skipped" if steps and max(scale) <= 1 and min(scale) == max(scale) else "overflow"
     scales = {index: scale[index] for index in steps if scale[index] >= 0}
     return [Event(run.place(i), kind, run.step(i), scales.get(i), None, n) for i, n in steps.items() if n]
+
+
+def _halvings(before: float, after: float) -> int:
+    """A fall to a printed 0 is one halving at least."""
+    return round(math.log2(before) - math.log2(after)) if after else 1
 
 
 def final_chain(run: Run, skips: list[Event]) -> Chain | None:
@@ -74,11 +77,14 @@ def final_chain(run: Run, skips: list[Event]) -> Chain | None:
     if not at_floor and _last_interval_has_room(run, chain):
         return None
     scale = next((skip.scale for skip in reversed(chain) if skip.scale is not None), None)
-    before = run.index_at(chain[0].place)
-    from_start = (before == 0 or run.step(before - 1) == 0 == before - 1) and (chain[0].scale or 0) >= (
-        skips[0].scale or 0
-    )
-    return Chain(chain, length, scale, at_floor, from_start)
+    return Chain(chain, length, scale, at_floor, _is_first_search(run, chain[0], skips[0]))
+
+
+def _is_first_search(run: Run, skip: Event, earliest: Event) -> bool:
+    """Whether no record but that of step 0 comes before this skip, and the scale had not yet fallen."""
+    records_before = run.index_at(skip.place)
+    untrained = records_before == 0 or (records_before == 1 and run.step(0) == 0)
+    return untrained and (skip.scale or 0) >= (earliest.scale or 0)
 
 
 def _last_interval_has_room(run: Run, chain: list[Event]) -> bool:

@@ -22,9 +22,15 @@ def stalled(run: Run) -> Trouble | None:
     for index in range(max(0, len(run) - 2 * STALL_STEPS), len(run)):
         norm = run.records.norm[index]  # one that is absent or not finite does not move either
         watch.observe(run.records.loss[index] if run.has_loss else None, -1 if bad_norm(run, index) else norm)
-    frozen = _frozen_loss(run) if watch.loss_frozen else None
-    frozen = frozen or _zero_norm(run, watch.norm_at_zero) or _sudden_zero(run) or _stale_norm(run)
-    return frozen or _flat(run) or _no_update(run) or _freezing(run)
+    return (
+        (_frozen_loss(run) if watch.loss_frozen else None)
+        or _zero_norm(run, watch.norm_at_zero)
+        or _sudden_zero(run)
+        or _stale_norm(run)
+        or _flat(run)
+        or _no_update(run)
+        or _freezing(run)
+    )
 
 
 def _no_update(run: Run) -> Trouble | None:
