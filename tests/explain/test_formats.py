@@ -189,3 +189,9 @@ def test_steps_written_as_floats(explain):
 def test_a_null_loss_is_a_nan_only_on_the_row_of_a_training_step(explain, fields, verdict):
     log = text(healthy(), FORMATS["json lines"]) + f'{{"step": 61, "train/loss": null, {fields}}}\n'
     assert explain(log)["verdict"] == verdict
+
+
+@pytest.mark.parametrize("name", ["ce", "kl", "box", "mask", "dice", "cls", "reg", "ctc"])
+def test_of_two_equally_full_kinds_of_record_the_first_is_judged(explain, name):
+    log = text(healthy(), lambda s: f"step {s.number} {name}_loss {s.loss}\nstep {s.number} side_loss 0.5")
+    assert explain(log)["verdict"] == "healthy"

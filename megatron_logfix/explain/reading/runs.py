@@ -49,9 +49,10 @@ def _training_streams(streams: dict[Stream, Records]) -> list[Stream]:
     """The fullest kind of record, and any other that has a stretch of the log to itself."""
 
     def merit(stream: Stream) -> tuple[object, ...]:
-        count = len(streams[stream])
+        count, first = len(streams[stream]), streams[stream].place[0]
         placed = bool(stream.step or stream.has_epoch)
-        return not stream.evaluation, stream == MEGATRON, bool(stream.loss), placed and count > 1, count
+        kind = not stream.evaluation, stream == MEGATRON, bool(stream.loss), placed and count > 1
+        return (*kind, count, -first)
 
     chosen: list[Stream] = []
     for stream in sorted(streams, key=merit, reverse=True):
