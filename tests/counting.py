@@ -26,7 +26,7 @@ def counted():
     with Overrides() as during:
         for name in ("item", "tolist", "__float__", "__int__", "__bool__"):
             during.patch(torch.Tensor, name, read)
-        for name in list(vars(dist.ProcessGroup)):
+        for name in list(vars(dist.ProcessGroup)) if dist.is_available() else ():
             if name.lstrip("_").startswith(COLLECTIVES):
                 during.patch(dist.ProcessGroup, name, collective)
         yield count

@@ -15,9 +15,9 @@ from ..settings import Settings
 
 # The module whose import completes a framework, and the adapter that then patches it.
 _ADAPTERS = {
-    "megatron.training": ".megatron",
-    "megatron.training.training": ".megatron",
-    "deepspeed": ".deepspeed",
+    "megatron.training": ".megatron.loop",
+    "megatron.training.training": ".megatron.loop",
+    "deepspeed": ".deepspeed.engine",
 }
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 

@@ -3,9 +3,13 @@
 `train` is the fixture of that name, with the checkout and the set-up already filled in.
 """
 
+import functools
 import math
+import re
 
 import pytest
+
+from tests.counting import counted
 
 BAD = 4  # the step at which the rig puts its fault, unless told otherwise
 SKIPPED, NAN = "number of skipped iterations", "number of nan iterations"
@@ -161,3 +165,36 @@ def set_up(train, checkout, args="", **settings):
         return train(checkout, f"{args} {more}", **{**settings, **rest})
 
     return train_more
+
+
+def replay_on_all_ranks_finds_it(train, fault, pass_name):
+    """The fault is on rank 1, and the other rank sees only what it spoils."""
+    located, unlocated = (
+        train(patched=True, fault=fault, fault_rank=1, env={"MEGATRON_LOGFIX_LOCATE": locate})
+        for locate in ("always", "0")
+    )
+    (note,) = step_notes(located)
+    assert re.search(rf"\(rank 1, micro-batch 0, .*the {pass_name} pass of module \S*norm", note), note
+    assert history(located, located.steps) == history(unlocated, located.steps)
+    assert [counters(located, i) for i in located.steps] == [counters(unlocated, i) for i in located.steps]
+
+
+def count_in_each_step(training):
+    """For the rig's `before_training`: print the collectives and host reads of each `train_step`."""
+    train_step = training.train_step
+
+    @functools.wraps(train_step)
+    def counting(*args, **kwargs):
+        with counted() as count:
+            result = train_step(*args, **kwargs)
+        print(f"counted {count['collectives']} {count['reads']}")
+        return result
+
+    training.train_step = counting
+
+
+def added_to_a_healthy_step(train):
+    """The collectives and the host reads that the patch adds, on the last step."""
+    runs = [train(patched=on, fault="none", before_training=count_in_each_step) for on in (False, True)]
+    stock, patched = (re.findall(r"counted (\d+) (\d+)", run.log)[-1] for run in runs)
+    return tuple(int(after) - int(before) for before, after in zip(stock, patched))

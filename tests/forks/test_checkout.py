@@ -47,7 +47,7 @@ ENGINES = [
     *(SetUp(precision, zero) for precision in ("bf16", "fp16") for zero in (0, 1)),
     *(SetUp(precision, zero, pipeline_engine=False) for precision in ("bf16", "fp16") for zero in (0, 1, 2)),
     SetUp("fp32", 0, clipping=False),
-    SetUp("bf16", 2, pipeline_engine=False, layout="data"),
+    *(SetUp("bf16", zero, pipeline_engine=False, layout="data") for zero in (2, 3)),
     *(SetUp("bf16", 1, layout=layout) for layout in ("data", "tensor", "pipeline")),
 ]
 
@@ -169,6 +169,18 @@ def test_the_origin_is_found_and_the_search_leaves_no_trace(fork, set_up):
     assert ("it arose in the loss function" if NAN_LOSS == "mask" else "input_layernorm") in note
     unlocated = train(patched=True, fault=NAN_LOSS, env={"MEGATRON_LOGFIX_LOCATE": "0"})
     assert checks.history(located, located.steps) == checks.history(unlocated, located.steps)
+
+
+@pytest.mark.parametrize("fault, pass_name", [("forward", "forward"), ("grad-nan", "backward")])
+@pytest.mark.parametrize("set_up", TWO_RANKS, ids=str)
+def test_the_origin_is_found_across_ranks(fork, set_up, fault, pass_name):
+    checks.replay_on_all_ranks_finds_it(recomputing_with_dropout(fork(set_up)), fault, pass_name)
+
+
+@pytest.mark.parametrize("set_up", [set_up for set_up in SET_UPS if set_up.layout], ids=str)
+def test_a_healthy_step_adds_no_more_than_it_must(fork, set_up):
+    fork_has_it_all = set_up.zero is None and set_up.clipping and set_up.layout != "tensor"
+    assert max(checks.added_to_a_healthy_step(fork(set_up))) <= (0 if fork_has_it_all else 1)
 
 
 @pytest.mark.parametrize("set_up", PLAIN, ids=str)

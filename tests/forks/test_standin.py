@@ -53,6 +53,13 @@ def test_the_norm_is_printed_with_clipping_off(standin):
         assert logged(patched, iteration, "grad norm") == pytest.approx(step.grad_norm, abs=6e-4)
 
 
+@pytest.mark.parametrize(
+    "args, added", [("--bf16", (0, 0)), (FP16, (0, 0)), ("--bf16 --clip-grad 0", (0, 1))]
+)
+def test_a_healthy_step_reads_the_device_only_if_the_fork_has_no_norm(standin, args, added):
+    assert checks.added_to_a_healthy_step(standin(args)) == added
+
+
 def test_a_window_of_several_steps(standin):
     checks.window_is_true(standin("--bf16"), "mask")
 

@@ -48,5 +48,17 @@ def test_a_lasting_fault_on_the_first_stage_stops_both(wheel):
     checks.lasting_fault_stops_every_rank(train, "grad-inf", fault_rank=0)
 
 
+def test_the_origin_is_found_under_tensor_parallelism(wheel):
+    train = wheel(f"--bf16 {UNCHECKED} --tensor-model-parallel-size 2 --hidden-dropout 0.1", ranks=2)
+    checks.replay_on_all_ranks_finds_it(train, "forward", "forward")
+
+
+def test_a_nan_loss_with_finite_gradients_is_counted_and_applied(wheel):
+    result = wheel(f"--bf16 {UNCHECKED}")(patched=True, fault="mask-all")
+    assert result.fields(BAD)["lm loss"] == "nan" and checks.counters(result, BAD) == (0, 1)
+    (note,) = checks.step_notes(result)
+    assert note.endswith("loss is nan; the gradients are finite; update applied")
+
+
 def test_a_run_resumed_from_nan_weights_is_stopped(wheel):
     checks.dead_checkpoint_is_blamed(wheel(f"--bf16 {UNCHECKED}"), "forward")

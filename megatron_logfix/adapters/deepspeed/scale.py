@@ -6,11 +6,11 @@ from typing import Any, Callable
 
 import torch
 
-from .. import messages
-from ..overrides import Overrides
-from ..ranks import Ranks
-from ..supervisor import Supervisor
-from .scaling import ScaleAudit
+from ... import messages
+from ...overrides import Overrides
+from ...ranks import Ranks
+from ...supervisor import Supervisor
+from ..scaling import ScaleAudit
 
 
 class Scale:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import messages
-from ..norm import sum_of_squares
-from ..overrides import Overrides
-from ..record import unusable
-from ..supervisor import Supervisor
-from .deepspeed_gradients import Gradients, is_expert
+from ... import messages
+from ...norm import sum_of_squares
+from ...overrides import Overrides
+from ...record import unusable
+from ...supervisor import Supervisor
+from .gradients import Gradients, is_expert
 
 _MOST_TRIES = 30  # steps; the first ones may all overflow
 

@@ -8,11 +8,11 @@ from functools import partial
 from types import ModuleType
 from typing import Any, Callable
 
-from ..overrides import MissingSeam, Overrides, require
-from ..record import Step
-from ..settings import Settings
-from .megatron_log import Log
-from .megatron_step import Stepper
+from ...overrides import MissingSeam, Overrides, require
+from ...record import Step
+from ...settings import Settings
+from .log import Log
+from .step import Stepper
 
 
 def patch(training: ModuleType, settings: Settings, overrides: Overrides) -> None:

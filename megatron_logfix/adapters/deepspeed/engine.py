@@ -9,29 +9,37 @@ from typing import Any, Callable
 
 import torch
 
-from ..overrides import Overrides, require
-from ..record import Evidence, Step
-from ..settings import Settings
-from ..supervisor import Supervisor
-from .deepspeed_averaging import AveragingAudit
-from .deepspeed_gradients import Gradients
-from .deepspeed_scale import Scale
-from .deepspeed_update import Update
+from ...overrides import Overrides, require
+from ...record import Evidence, Step
+from ...settings import Settings
+from ...supervisor import Supervisor
+from .averaging import AveragingAudit
+from .gradients import Gradients
+from .scale import Scale
+from .update import Update
 
+_METHODS = {
+    "DeepSpeedEngine": (
+        "forward",
+        "backward",
+        "step",
+        "_take_model_step",
+        "save_checkpoint",
+        "load_checkpoint",
+    ),
+    "PipelineEngine": ("train_batch",),
+}
 _WATCH = "_logfix_watch"
 _watched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def patch(deepspeed: Any, settings: Settings, overrides: Overrides) -> None:
-    require(deepspeed, "DeepSpeedEngine", "PipelineEngine")
-    methods = ["forward", "backward", "step", "_take_model_step", "save_checkpoint", "load_checkpoint"]
-    for engine_class, name in [(deepspeed.DeepSpeedEngine, name) for name in methods] + [
-        (deepspeed.PipelineEngine, "train_batch")
-    ]:
-        require(engine_class, name)
-        overrides.patch(
-            engine_class, name, partial(_through_watch, settings, getattr(EngineWatch, name.lstrip("_")))
-        )
+    for class_name, methods in _METHODS.items():
+        require(deepspeed, class_name)
+        for name in methods:
+            require(getattr(deepspeed, class_name), name)
+            wrapper = partial(_through_watch, settings, getattr(EngineWatch, name.lstrip("_")))
+            overrides.patch(getattr(deepspeed, class_name), name, wrapper)
     overrides.on_undo(_forget_engines)
 
 
@@ -137,7 +145,12 @@ class EngineWatch:
             self._update = update
 
     def step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = original(self.engine, *args, **kwargs)
+        try:
+            result = original(self.engine, *args, **kwargs)
+        except Exception as error:
+            if self._led:  # a fork may swallow it, and count the step as skipped without a word
+                self.supervisor.note(f"engine.step() raised {error!r}")
+            raise
         if self._update and not self._led:
             if self._recorder:
                 self._evidence.tape = self._recorder.take(
@@ -204,7 +217,7 @@ class EngineWatch:
 
     def _pipeline_loss(self, iterator: Any) -> Any:
         """One micro-batch of a one-stage pipeline, outside the engine's schedule."""
-        from ..locate.tape import map_tensors
+        from ...locate.tensors import map_tensors
 
         engine = self.engine
         with Overrides() as during:

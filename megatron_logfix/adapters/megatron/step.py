@@ -7,14 +7,14 @@ from typing import Any, Callable
 
 import torch
 
-from .. import messages
-from ..overrides import Overrides, require
-from ..ranks import Ranks
-from ..record import Evidence, Step
-from ..settings import Settings
-from ..supervisor import Supervisor
-from . import deepspeed
-from .megatron_optimizer import NativeWatch
+from ... import messages
+from ...overrides import Overrides, require
+from ...ranks import Ranks
+from ...record import Evidence, Step
+from ...settings import Settings
+from ...supervisor import Supervisor
+from ..deepspeed import engine as deepspeed
+from .optimizer import NativeWatch
 
 # With any of these above 1, a forward pass talks to other ranks.
 _MODEL_PARALLEL_SIZES = (

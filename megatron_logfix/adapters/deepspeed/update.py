@@ -7,15 +7,15 @@ from typing import Any, Callable
 
 import torch
 
-from .. import messages
-from ..models import named_parameters
-from ..norm import sum_of_squares
-from ..overrides import MissingSeam, Overrides, nothing, require
-from ..ranks import bad_names
-from ..record import Evidence, Step, unusable
-from ..supervisor import Supervisor
-from .deepspeed_gradients import Gradients
-from .deepspeed_scale import Scale
+from ... import messages
+from ...models import named_parameters
+from ...norm import sum_of_squares
+from ...overrides import MissingSeam, Overrides, nothing, require
+from ...ranks import bad_names
+from ...record import Evidence, Step, unusable
+from ...supervisor import Supervisor
+from .gradients import Gradients
+from .scale import Scale
 
 _GROUP_NORMS = ("get_grad_norm_direct", "complete_grad_norm_calculation_for_cpu_offload")
 _STEPS_IN_BACKWARD = ("ZenFlow", "SuperOffload", "Reflow")
@@ -27,12 +27,8 @@ class Update:
     def __init__(
         self, gradients: Gradients, scale: Scale, supervisor: Supervisor, evidence: Evidence, discard: bool
     ) -> None:
-        self.gradients, self.supervisor, self.evidence, self.discard = (
-            gradients,
-            supervisor,
-            evidence,
-            discard,
-        )
+        self.gradients, self.supervisor = gradients, supervisor
+        self.evidence, self.discard = evidence, discard
         self.engine, self.optimizer, self.scale = gradients.engine, gradients.optimizer, scale
         self.step: Step | None = None
         self.fatal: str | None = None

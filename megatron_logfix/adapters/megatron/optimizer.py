@@ -9,13 +9,13 @@ from typing import Any, Callable, Iterator
 import torch
 import torch.distributed as dist
 
-from .. import messages
-from ..models import named_parameters
-from ..overrides import MissingSeam, Overrides, require
-from ..ranks import UNCOUNTED, bad_names, distributed
-from ..record import LARGEST_NORM, Evidence, Step, unusable
-from ..supervisor import Supervisor
-from .scaling import ScaleAudit
+from ... import messages
+from ...models import named_parameters
+from ...overrides import MissingSeam, Overrides, require
+from ...ranks import UNCOUNTED, bad_names, distributed
+from ...record import LARGEST_NORM, Evidence, Step, unusable
+from ...supervisor import Supervisor
+from ..scaling import ScaleAudit
 
 _NORM_METHODS = ("get_grad_norm", "clip_grad_norm")
 _COUNTED_GRADIENTS = ("get_grads_for_grad_norm", "get_main_grads_for_grad_norm")
@@ -23,7 +23,7 @@ _NORM_GROUP = ("get_grad_stats_parallel_group", "get_model_parallel_group")
 
 
 class NativeWatch:
-    """The counterpart of `deepspeed.EngineWatch`, for a fork that runs without DeepSpeed."""
+    """The counterpart of DeepSpeed's `EngineWatch`, for a fork that runs without DeepSpeed."""
 
     runs_the_schedule = False
 

@@ -1,0 +1,1 @@
+"""Megatron and its forks: `loop` wraps the training module, and the rest serve one step of it."""

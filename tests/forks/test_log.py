@@ -1,0 +1,70 @@
+"""The corrected line and totals, around a `training_log` with the forks' habits."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from megatron_logfix.adapters.megatron.log import Log
+from megatron_logfix.record import Step
+from tests.test_line import COUNTERS, fields
+
+
+class Fork:
+    """Drops a skipped step's loss, tracks a router loss of its own, and sends its totals to a tracker."""
+
+    def __init__(self):
+        self.lines, self.tracked, self.totals = [], {}, {}
+        self.home = SimpleNamespace(print_rank_last=self.lines.append)
+        self.log = Log(self.home)
+
+    def training_log(self, loss_dict, total_loss_dict, iteration, loss_scale, skipped_iter, grad_norm):
+        totals = total_loss_dict
+        added = {"advanced iterations": 1 - skipped_iter, "nan iterations": 0, "router": torch.tensor(-2.0)}
+        for key, loss in loss_dict.items():
+            added[key] = loss.float() * 0 if skipped_iter else torch.as_tensor(loss)
+        for key, value in added.items():
+            totals[key] = totals.get(key, 0) + value
+        if iteration % 3 == 0:
+            means = {
+                key: float(totals[key]) / totals["advanced iterations"] for key in [*loss_dict, "router"]
+            }
+            self.tracked = {**means, "nan": totals["nan iterations"]}
+            shown = "".join(f" {key}: {mean:.6E} |" for key, mean in means.items() if mean > 0)
+            self.home.print_rank_last(f" iteration {iteration} |{shown} {COUNTERS}")
+
+    def run(self, iteration, losses, step, **stale):
+        given = dict(loss_dict=losses, total_loss_dict=self.totals, iteration=iteration, loss_scale=None)
+        self.log.write(
+            self.training_log, {**given, "skipped_iter": 0, "grad_norm": None, **stale}, step, 3, None
+        )
+
+
+@pytest.mark.parametrize("kind", [float, torch.tensor, lambda value: torch.tensor([value])])
+def test_a_tracker_gets_the_same_truth_as_the_line(kind):
+    fork = Fork()
+    fork.run(1, {"lm loss": kind(2.0)}, Step(1, 1.0))
+    fork.run(2, {"lm loss": kind(4.0)}, Step(2, math.inf, skipped=True))
+    fork.run(3, {"lm loss": kind(math.nan)}, Step(3, 0.5))
+    shown = fields(fork.lines[0])
+    assert (fork.tracked["lm loss"], fork.tracked["nan"]) == (3, 2)
+    assert (float(shown["lm loss"]), shown["number of nan iterations"]) == (3, "2")
+    assert float(shown["router"]) == fork.tracked["router"] < 0
+
+
+def test_a_stage_with_no_loss_still_counts():
+    fork = Fork()
+    for iteration in (1, 2, 3):
+        fork.run(iteration, {}, Step(iteration, math.nan if iteration == 2 else 1.0, skipped=iteration == 2))
+    shown = fields(fork.lines[0])
+    assert (shown["number of skipped iterations"], shown["number of nan iterations"]) == ("1", "1")
+
+
+def test_values_left_over_from_the_last_step_are_not_reported_again():
+    fork, last = Fork(), {"lm loss": torch.tensor(1.0)}
+    fork.run(1, {"lm loss": torch.tensor(3.0)}, Step(1, 1.0))
+    fork.run(2, last, Step(2, 7.0))
+    fork.run(3, last, None, skipped_iter=1, grad_norm=7.0)
+    shown = fields(fork.lines[0])
+    assert float(shown["lm loss"]) == 2 and "grad norm" not in shown
