@@ -15,7 +15,7 @@ _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     """The user's model inside DDP, Float16Module, torch.compile and their like."""
-    while list(model._modules) in (["module"], ["_orig_mod"]) and not model._parameters:
+    while list(model._modules.keys()) in (["module"], ["_orig_mod"]) and not model._parameters:
         model = next(model.children())
     return model
 
@@ -43,6 +43,32 @@ def first_bad_weight(models: Iterable[torch.nn.Module]) -> tuple[str, float] | N
         return None
     tops = ((name, float(values.float().max())) for name, values in weights if values.numel())
     return next(((name, top) for name, top in tops if not top < math.inf), None)
+
+
+class RunningStatistics:
+    """Batch norm writes these in the forward pass, so skipping the update does not keep a NaN out."""
+
+    def __init__(self, models: Iterable[torch.nn.Module]) -> None:
+        modules = [module for model in models for module in model.modules()]
+        norms = [m for m in modules if isinstance(m, torch.nn.modules.batchnorm._BatchNorm)]
+        self._layers = [layer for layer in norms if layer.track_running_stats]
+        self._kept: list[torch.Tensor] = []
+
+    def keep(self) -> None:
+        tensors = self._tensors()
+        if self._kept and hasattr(torch, "_foreach_copy_"):
+            torch._foreach_copy_(self._kept, tensors)
+        else:
+            self._kept = [tensor.clone() for tensor in tensors]
+
+    def heal(self) -> None:
+        for index, tensor in enumerate(self._tensors()):
+            if not math.isfinite(sum_of_squares([tensor])):
+                # Before the first good step there is only the layer's start: a mean of 0 and a variance of 1.
+                tensor.data.copy_(self._kept[index]) if self._kept else tensor.data.fill_(index % 2)
+
+    def _tensors(self) -> list[Any]:
+        return [tensor for layer in self._layers for tensor in (layer.running_mean, layer.running_var)]
 
 
 def _held_here(parameter: Any) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 
 from . import messages
 from .inquest import inquest
-from .models import unwrapped
+from .models import RunningStatistics, unwrapped
 from .policy import Policy, TrainingDiverged
 from .ranks import Ranks
 from .record import Evidence, Origin, Step
@@ -20,6 +20,7 @@ class Supervisor:
         self.ranks, self.models = ranks, [unwrapped(model) for model in models]
         self.policy = Policy(settings)
         self.locator = self._locator(settings)
+        self._statistics = RunningStatistics(self.models)
         self.loaded_from: str | None = None
         self.last_checkpoint: str | None = None
         self.bad_weight: Origin | None = None
@@ -43,7 +44,10 @@ class Supervisor:
         policy.count(step)
         self.bad_weight = None
         if not (step.bad_gradients or step.nonfinite_loss):
+            self._statistics.keep()
             return
+        if policy.settings.skip:
+            self._statistics.heal()
         if step.routine and not fatal:
             if "overflow" not in self._said:
                 self._said.add("overflow")

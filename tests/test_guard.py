@@ -187,6 +187,27 @@ def test_weights_that_start_non_finite_stop_the_first_step():
         train(guard)
 
 
+def test_a_skipped_step_leaves_no_nan_in_batch_norm():
+    model = nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+    guard = Guard(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    train(guard)
+    before = model[1].running_var.tolist()
+    loss = model(torch.full((4, 8), math.nan)).sum()
+    loss.backward()
+    assert guard.step(loss).skipped and model[1].running_var.tolist() == before
+    assert torch.isfinite(model.eval()(torch.ones(1, 8))).all()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_scripted_model(whole):
+    model = nn.Sequential(nn.Linear(8, 4), torch.jit.script(nn.Linear(4, 1)))
+    model = torch.jit.script(model) if whole else model
+    guard = Guard(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    assert train(guard, math.nan).skipped and all(p.grad is None for p in model.parameters())
+    assert not train(guard).skipped
+
+
 def test_sparse_gradients_and_parameters_without_one():
     model = nn.ModuleDict({"table": nn.Embedding(9, 2, sparse=True), "unused": nn.Linear(2, 2)})
     guard = Guard(model, torch.optim.SGD(model.parameters(), lr=1.0), max_norm=1.0)

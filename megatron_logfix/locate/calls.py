@@ -127,7 +127,7 @@ class Recorder:
         self._tape: CallTape | None = None
         self._call: _Call | None = None
         self._hooks = Overrides()
-        if _SEES_KEYWORDS:
+        if _SEES_KEYWORDS and not isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
             before = model.register_forward_pre_hook(_Hook(self._before), prepend=True, with_kwargs=True)
             self._hooks.on_undo(before.remove)
             self._hooks.on_undo(model.register_forward_hook(_Hook(self._after)).remove)

@@ -24,7 +24,7 @@ _COLLECTIVES = ("all", "reduce", "broadcast", "gather", "scatter", "send", "recv
 @contextmanager
 def no_trace(models: Iterable[torch.nn.Module], others: Iterable[Any]) -> Iterator[None]:
     """Afterwards, random state, buffers, and the attributes of the modules and of `others` are as before."""
-    modules = [module for model in models for module in model.modules()]
+    modules = _python_modules(models)
     tables = [vars(module) for module in modules] + [module._buffers for module in modules]
     tables += [other if isinstance(other, dict) else vars(other) for other in others if other is not None]
     saved = [(table, dict(table)) for table in tables]
@@ -53,7 +53,11 @@ def spare_parameters(models: Iterable[torch.nn.Module]) -> Iterator[None]:
     """Swap in new leaves over the same memory: no `.grad` changes, and DDP's and ZeRO's hooks never fire."""
     spares: dict[int, torch.nn.Parameter] = {}
     with Overrides() as swaps:
-        for module in (module for model in models for module in model.modules()):
+        # A scripted module, or code that keeps its own reference, still reaches the real ones.
+        for real in (parameter for model in models for parameter in model.parameters()):
+            swaps.on_undo(setattr, real, "grad", real.grad)
+            real.grad = None
+        for module in _python_modules(models):
             for name, parameter in module._parameters.items():
                 if parameter is not None and parameter.requires_grad:
                     if id(parameter) not in spares:
@@ -61,6 +65,11 @@ def spare_parameters(models: Iterable[torch.nn.Module]) -> Iterator[None]:
                     swaps.on_undo(module._parameters.__setitem__, name, parameter)
                     module._parameters[name] = spares[id(parameter)]
         yield
+
+
+def _python_modules(models: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
+    modules = (module for model in models for module in model.modules())
+    return [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
 
 
 def _spare(parameter: torch.nn.Parameter) -> torch.nn.Parameter:

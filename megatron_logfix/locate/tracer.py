@@ -63,11 +63,11 @@ class Tracer:
         hooks.on_undo(self._backward.close)
         for name, module in named_modules(self.models):
             if not isinstance(module, torch.jit.ScriptModule):
-                hooks.on_undo(
-                    module.register_forward_pre_hook(
-                        functools.partial(self._guarded, self._enter, name)
-                    ).remove
-                )
+                before = module.register_forward_pre_hook(functools.partial(self._guarded, self._enter, name))
+                module._forward_pre_hooks.move_to_end(
+                    before.id, last=False
+                )  # its other hooks are its own work
+                hooks.on_undo(before.remove)
                 hooks.on_undo(
                     module.register_forward_hook(functools.partial(self._guarded, self._leave)).remove
                 )

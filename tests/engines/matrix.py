@@ -114,7 +114,7 @@ def bad_step(setup, step, fault, patched):
     before, skipped = setup.fingerprint(), setup.engine.skipped_steps
     try:
         setup.train(step, fault)
-    except AssertionError:
+    except (AssertionError, RuntimeError):
         if patched:
             raise
         return ["crashed"]
