@@ -64,13 +64,11 @@ class Tracer:
         for name, module in named_modules(self.models):
             if not isinstance(module, torch.jit.ScriptModule):
                 before = module.register_forward_pre_hook(functools.partial(self._guarded, self._enter, name))
-                module._forward_pre_hooks.move_to_end(
-                    before.id, last=False
-                )  # its other hooks are its own work
+                # First in line, because what its other hooks do is the module's own work.
+                vars(module)["_forward_pre_hooks"].move_to_end(before.id, last=False)
+                after = module.register_forward_hook(functools.partial(self._guarded, self._leave))
                 hooks.on_undo(before.remove)
-                hooks.on_undo(
-                    module.register_forward_hook(functools.partial(self._guarded, self._leave)).remove
-                )
+                hooks.on_undo(after.remove)
         mode = _operation_mode(self._operation)
         mode.__enter__()
         hooks.on_undo(mode.__exit__, None, None, None)
