@@ -19,9 +19,8 @@ class Scale:
         self.autocast_scaler = vars(engine).get("torch_autocast_z0_gradscaler") or getattr(
             self.optimizer, "torch_autocast_gradscaler", None
         )
-        self.excess = [1.0] * vars(engine).get(
-            "num_stages", 1
-        )  # how much too large each stage's gradients are
+        # How many times too large each pipeline stage's gradients are.
+        self.excess = [1.0] * vars(engine).get("num_stages", 1)
         self._audit = ScaleAudit()
         self._unsettled = False  # a pass has run since the audit last looked
         self._averaged = True  # whether the caller of `backward` asked for the mean over micro-batches
