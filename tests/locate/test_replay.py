@@ -34,6 +34,7 @@ def setup(wrap=lambda model: model, **options):
 def train(guard, model=None, x=None):
     loss = (model or guard.model)(torch.randn(8, 4) if x is None else x).float().square().mean()
     loss.backward()
+    torch.rand(1), random.random()  # so that a replay does not end on the right random state by itself
     return guard.step(loss)
 
 
