@@ -13,13 +13,17 @@ from .record import Evidence, Origin
 from .window import to_floats
 
 
+def with_a_bad_loss(evidence: Evidence) -> list[int]:
+    """This rank's micro-batches whose loss was not finite."""
+    return [i for i, loss in enumerate(to_floats(evidence.losses)) if not math.isfinite(loss)]
+
+
 def inquest(
     evidence: Evidence, ranks: Ranks, models: Sequence[torch.nn.Module]
 ) -> tuple[Origin, Origin | None]:
     """Where the first non-finite loss and the bad gradients were, and a non-finite weight if there is one."""
     mine = Origin(ranks.rank, parameters=evidence.parameters)
-    losses = to_floats(evidence.losses)
-    mine.micro_batch = next((i for i, loss in enumerate(losses) if not math.isfinite(loss)), None)
+    mine.micro_batch = next(iter(with_a_bad_loss(evidence)), None)
     if evidence.bad_loss and evidence.tape:
         mine.micro_batch = evidence.tape.first_suspect()
     if mine.micro_batch is not None and evidence.samples:

@@ -13,6 +13,11 @@ from .norm import local_values, sum_of_squares
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
+def is_engine(model: Any) -> bool:
+    """Whether this is a DeepSpeed engine, without importing DeepSpeed."""
+    return hasattr(type(model), "_take_model_step")
+
+
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     """The user's model inside DDP, Float16Module, torch.compile and their like."""
     while list(model._modules.keys()) in (["module"], ["_orig_mod"]) and not model._parameters:

@@ -93,7 +93,7 @@ class Ranks:
         return [counted, uncounted]
 
     def gather(self, item: Any) -> list[Any]:
-        """Every rank's `item`, on every rank. For bad steps only: it pickles."""
+        """Every rank's `item`, on every rank. It pickles, so keep it to first steps and bad ones."""
         items = [item]
         with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
             for group in self.groups:

@@ -12,7 +12,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import line
-from ..models import named_parameters, unwrapped
+from ..models import is_engine, named_parameters, unwrapped
 from ..norm import local_values
 from ..ranks import Ranks, bad_names
 from ..record import Evidence, Step
@@ -181,7 +181,7 @@ def _check(model: Any, optimizer: Any, scaler: Any, scheduler: Any, max_norm: An
         raise ValueError(f"max_norm must be above 0, or None for no clipping, not {max_norm!r}")
     if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
         raise TypeError("ReduceLROnPlateau needs a metric, so step it yourself and leave it out of Guard")
-    if hasattr(type(model), "_take_model_step"):
+    if is_engine(model):
         raise TypeError("a DeepSpeed engine needs megatron_logfix.install(), not Guard")
     if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
         raise TypeError("Guard does not support FullyShardedDataParallel; use fully_shard")

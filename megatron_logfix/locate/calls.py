@@ -43,6 +43,9 @@ class _Call:
         """Only the first to arrive is sure to come from the loss, rather than through the model."""
         return bool(self.gradients) and flaw(next(iter(self.gradients.values()))) is not None
 
+    def is_suspect(self, step: Step) -> bool:
+        return self.bad_gradient() or (step.nonfinite_loss and self.bad_output())
+
 
 class CallTape(Tape):
     # Runs `forward_and_loss(model)` and the backward pass, where the framework shards the weights.
@@ -66,11 +69,7 @@ class CallTape(Tape):
 
     def replay_alone(self, tracer: Tracer, step: Step, evidence: Evidence) -> None:
         calls = list(enumerate(self.micro_batches))
-        suspects = [
-            (i, call)
-            for i, call in calls
-            if call.bad_gradient() or (step.nonfinite_loss and call.bad_output())
-        ]
+        suspects = [(i, call) for i, call in calls if call.is_suspect(step)]
         with sandbox.spare_parameters(tracer.models), tracer:
             for index, call in suspects or ([] if step.nonfinite_loss else calls):
                 self._run(tracer, step, index, call, tracer.models[0]).backward()
@@ -105,15 +104,13 @@ class CallTape(Tape):
                 dtype = call.autocast.get(device_type)
                 contexts.enter_context(torch.autocast(device_type, dtype, enabled=dtype is not None))
             outputs = _differentiable(model(*args, **kwargs))
-        to_blame = call.bad_gradient() or (step.nonfinite_loss and call.bad_output())
-        if not tracer.end(outputs, to_blame) and call.bad_gradient() and not call.bad_output():
+        if not tracer.end(outputs, call.is_suspect(step)) and call.bad_gradient() and not call.bad_output():
             tracer.blame_the_loss(str(step.loss if step.nonfinite_loss else step.grad_norm), index)
         loss = torch.zeros((), requires_grad=True)
         for position, seen in call.gradients.items():
             output = outputs[position]
-            if (
-                seen.shape != output.shape
-            ):  # only its sum was kept: any direction shows a root of 0 and its like
+            if seen.shape != output.shape:
+                # Only its sum was kept. Any direction shows a root of 0 and its like.
                 seen = torch.randn_like(output) / math.sqrt(output.numel())
             loss = loss + (output.float() * seen.float().nan_to_num(0, 0, 0)).sum()
         return loss

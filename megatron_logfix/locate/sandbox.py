@@ -12,6 +12,7 @@ from typing import Any, Callable, Iterable, Iterator
 import torch
 import torch.distributed as dist
 
+from ..models import is_engine
 from ..overrides import Overrides, nothing
 from ..ranks import distributed
 from .random_state import RandomState
@@ -87,9 +88,7 @@ def bypassed(wrappers: Iterable[Any]) -> Iterator[None]:
     """Have an engine or torch's DDP call straight through to its module, and keep its own books shut."""
     with Overrides() as during:
         for wrapper in wrappers:
-            if hasattr(type(wrapper), "_take_model_step") or isinstance(
-                wrapper, torch.nn.parallel.DistributedDataParallel
-            ):
+            if is_engine(wrapper) or isinstance(wrapper, torch.nn.parallel.DistributedDataParallel):
                 during.set(wrapper, "forward", wrapper.module)
         yield
 

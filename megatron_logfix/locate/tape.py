@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 from typing import Any, Callable, Iterator
 
 import torch
 
+from ..inquest import with_a_bad_loss
 from ..record import Evidence, Step
-from ..window import to_floats
 from . import sandbox
 from .random_state import RandomState
 from .tensors import map_tensors
@@ -112,7 +111,7 @@ class LoaderTape(Tape):
         return self._surroundings()["state"]  # type: ignore[no-any-return]
 
     def replay_alone(self, tracer: Tracer, step: Step, evidence: Evidence) -> None:
-        bad = [i for i, loss in enumerate(to_floats(evidence.losses)) if not math.isfinite(loss)]
+        bad = with_a_bad_loss(evidence)
         suspects = bad[:1] if step.nonfinite_loss else range(len(self.micro_batches))
         with sandbox.spare_parameters(tracer.models), sandbox.bypassed(
             self._surroundings()["wrappers"]

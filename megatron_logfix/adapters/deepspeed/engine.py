@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from functools import partial
 from typing import Any, Callable
@@ -41,10 +40,6 @@ def patch(deepspeed: Any, settings: Settings, overrides: Overrides) -> None:
             wrapper = partial(_through_watch, settings, getattr(EngineWatch, name.lstrip("_")))
             overrides.patch(getattr(deepspeed, class_name), name, wrapper)
     overrides.on_undo(_forget_engines)
-
-
-def is_engine(model: Any) -> bool:
-    return isinstance(model, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ()))
 
 
 def watch_of(engine: Any, settings: Settings, supervisor: Supervisor | None = None) -> EngineWatch:

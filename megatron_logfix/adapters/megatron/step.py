@@ -8,12 +8,13 @@ from typing import Any, Callable
 import torch
 
 from ... import messages
+from ...models import is_engine
 from ...overrides import Overrides, require
 from ...ranks import Ranks
 from ...record import Evidence, Step
 from ...settings import Settings
 from ...supervisor import Supervisor
-from ..deepspeed import engine as deepspeed
+from ..deepspeed.engine import watch_of
 from .optimizer import NativeWatch
 
 # With any of these above 1, a forward pass talks to other ranks.
@@ -39,11 +40,11 @@ class Stepper:
         self.progress = _ask(training, "get_train_state") or args  # where the loop keeps its counts
         self.lasting_arguments = {name: value for name, value in given.items() if name != "data_iterator"}
         self.models = given["model"] if isinstance(given["model"], list) else [given["model"]]
-        engine = self.models[0] if deepspeed.is_engine(self.models[0]) else None
+        engine = self.models[0] if is_engine(self.models[0]) else None
         device = engine.device if engine else next(self.models[0].parameters()).device
         self.supervisor = Supervisor(settings, Ranks([None], torch.device(device), last_speaks), self.models)
         self.watch: Any = (
-            deepspeed.watch_of(engine, settings, self.supervisor)
+            watch_of(engine, settings, self.supervisor)
             if engine
             else NativeWatch(self.optimizer, self.supervisor, args)
         )
