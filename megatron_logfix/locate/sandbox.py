@@ -35,7 +35,7 @@ def no_trace(models: Iterable[torch.nn.Module], others: Iterable[Any]) -> Iterat
     random = RandomState(python=True, numpy=True)
     try:
         with ExitStack() as contexts:
-            if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+            if "torch._dynamo" in sys.modules and hasattr(getattr(torch, "compiler", None), "set_stance"):
                 contexts.enter_context(torch.compiler.set_stance("force_eager"))
             yield
     finally:

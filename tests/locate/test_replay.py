@@ -197,3 +197,12 @@ def test_a_compiled_model(given):
 class Log(nn.Module):
     def forward(self, x):
         return x.log()
+
+
+def test_a_torch_without_the_compiler_namespace_still_replays(monkeypatch):
+    model, guard = setup()
+    model[3].function = torch.log
+    loss = model(torch.randn(8, 4)).sum()
+    loss.backward()
+    monkeypatch.delattr(torch, "compiler", raising=False)
+    assert guard.step(loss).origin.module == "3"
