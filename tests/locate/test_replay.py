@@ -2,12 +2,14 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 from megatron_logfix import Guard, TrainingDiverged
+from megatron_logfix.locate import sandbox
 
 pytestmark = pytest.mark.skipif(not hasattr(torch, "func"), reason="Guard replays on torch 2.0 and later")
 
@@ -204,5 +206,6 @@ def test_a_torch_without_the_compiler_namespace_still_replays(monkeypatch):
     model[3].function = torch.log
     loss = model(torch.randn(8, 4)).sum()
     loss.backward()
-    monkeypatch.delattr(torch, "compiler", raising=False)
+    # Hidden from the sandbox only: today's torch needs it for itself.
+    monkeypatch.setattr(sandbox, "torch", SimpleNamespace(nn=torch.nn, jit=torch.jit, equal=torch.equal))
     assert guard.step(loss).origin.module == "3"
