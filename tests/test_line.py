@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_logfix.core.line import corrected, new_line
+from megatron_logfix.core.ranks import to_floats
 from megatron_logfix.core.step import Step
 from megatron_logfix.core.window import Window
 
@@ -59,6 +60,25 @@ def test_the_line_tells_the_truth_about_any_window(steps):
     assert int(shown["number of nan iterations"]) == sum(
         not math.isfinite(loss + norm) for loss, norm, *_ in steps
     )
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(
+    st.lists(
+        st.tuples(
+            st.floats(-6e4, 6e4) | st.sampled_from([math.nan, math.inf]),
+            st.sampled_from([None, torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64]),
+            st.sampled_from([(), (), (1,), (1, 1)]),
+        ),
+        max_size=4,
+    )
+)
+def test_numbers_of_any_mix_of_types_are_read_exactly(numbers):
+    values = [
+        n if dtype is None else torch.tensor(n, dtype=torch.float64).to(dtype).view(shape)
+        for n, dtype, shape in numbers
+    ]
+    assert repr(to_floats(values)) == repr([float(value) for value in values])
 
 
 def test_a_true_line_keeps_every_character():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, Sequence
 
 import torch
 
@@ -15,28 +15,25 @@ from .step import LARGEST_NORM, unusable
 UNCOUNTED = 0.0  # the share of a gradient that another rank counts; it is still checked
 
 
-class Measurement(NamedTuple):
-    norm: float  # unscaled
-    loss: float | None
-    scale: float
-
-
 def measure(
     ranks: Ranks, gradients: Gradients, losses: Sequence[Any], scale: Scale, known: KnownNorm | None
-) -> Measurement:
-    """A healthy step takes one all-reduce and one host read at most. The host needs it before the update."""
+) -> tuple[float, float | None, float]:
+    """The unscaled norm, the loss and the loss scale.
+
+    A healthy step takes one all-reduce and one host read at most. The host needs them before the update.
+    """
     if known is None:
         return _reduce(ranks, gradients.shares(), losses, scale)
     if known.unseen is None:
-        theirs = Measurement(float(known.value) / scale.value**scale.exponent, None, scale.value)
+        theirs, loss, loss_scale = float(known.value) / scale.value**scale.exponent, None, scale.value
     else:
-        theirs = _reduce(ranks, {UNCOUNTED: known.unseen}, losses, scale, known.value)
-    if not unusable(theirs.norm):
-        return theirs
+        theirs, loss, loss_scale = _reduce(ranks, {UNCOUNTED: known.unseen}, losses, scale, known.value)
+    if theirs < LARGEST_NORM:
+        return theirs, loss, loss_scale
     # An inf may be the framework's float32 overflowing, and some report one sentinel for NaN and inf alike.
-    ours = _reduce(ranks, gradients.shares(), losses, scale)
-    clipping_spoilt_ours = known.clipped and not (theirs.norm == math.inf and ours.norm >= LARGEST_NORM)
-    return ours._replace(norm=theirs.norm) if clipping_spoilt_ours else ours
+    ours, loss, loss_scale = _reduce(ranks, gradients.shares(), losses, scale)
+    clipping_spoilt_ours = known.clipped and not (theirs == math.inf and ours >= LARGEST_NORM)
+    return theirs if clipping_spoilt_ours else ours, loss, loss_scale
 
 
 def _reduce(
@@ -45,7 +42,7 @@ def _reduce(
     losses: Sequence[Any],
     scale: Scale,
     known_norm: Any = 0.0,
-) -> Measurement:
+) -> tuple[float, float | None, float]:
     def squares(checked: bool) -> list[Any]:
         counted: Any = 0.0
         uncounted: Any = 0.0
@@ -66,4 +63,4 @@ def _reduce(
     square = counted + known_norm * known_norm
     if unusable(math.sqrt(uncounted) / factor):
         square += uncounted
-    return Measurement(math.sqrt(square) / factor, loss / count if count else None, value)
+    return math.sqrt(square) / factor, loss / count if count else None, value

@@ -103,12 +103,11 @@ class Ranks:
 def to_floats(values: Sequence[Any]) -> list[float]:
     """Numbers and one-element tensors as floats, with one host read."""
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    if len(tensors) == 1:
-        read = iter([tensors[0].item()])
-    else:
+    if len({(tensor.device, tensor.shape, tensor.is_floating_point()) for tensor in tensors}) > 1:
         device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), None)
-        scalars = [
-            (tensor.reshape(()) if tensor.ndim else tensor).to(device, torch.float64) for tensor in tensors
-        ]
-        read = iter(torch.stack(scalars).tolist() if scalars else ())
+        tensors = [tensor.reshape(()).to(device, torch.float64) for tensor in tensors]
+    if len(tensors) > 1:
+        read = iter(torch.stack(tensors).flatten().tolist())
+    else:
+        read = (tensor.item() for tensor in tensors)
     return [float(next(read) if isinstance(value, torch.Tensor) else value) for value in values]

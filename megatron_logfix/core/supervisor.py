@@ -16,7 +16,7 @@ from .policy import Policy
 from .reporter import Reporter
 from .saves import Checkpoint, Saves
 from .settings import Settings
-from .step import REQUESTED, Evidence, Origin, Step
+from .step import LARGEST_NORM, REQUESTED, Evidence, Origin, Step
 from .stopping import Stopper, Trouble
 from .witnesses import hear_witnesses, judge_gradients
 
@@ -57,14 +57,15 @@ class Supervisor:
         scale: Scale,
         known: KnownNorm | None = None,
     ) -> Step:
-        self.inspector = self.inspector or Inspector(self.loop, self.models)
-        if self.loop.name and not self.policy.has_updated:
-            self.reporter.once("guarding", messages.announcement(self.loop.name, self.settings))
+        if not self.policy.has_updated:
+            self.inspector = self.inspector or Inspector(self.loop, self.models)
+            if self.loop.name:
+                self.reporter.once("guarding", messages.announcement(self.loop.name, self.settings))
         losses = evidence.losses if evidence.step_loss is None else [evidence.step_loss]
         norm, loss, loss_scale = measure(self.ranks, gradients, losses, scale, known)
         step = Step(iteration, norm, loss_scale, None, loss, scale.dynamic, loss_scale <= scale.minimum)
         self.policy.judge(step)
-        if step.bad_gradients and not step.routine:  # now, because the framework is about to clear them
+        if not norm < LARGEST_NORM and not step.routine:  # now, because the framework is about to clear them
             evidence.parameters = judge_gradients(gradients, self.models, norm)
         Policy.updating, self.last_step = True, step
         return step
@@ -72,15 +73,22 @@ class Supervisor:
     def conclude(self, step: Step, evidence: Evidence, fatal: str | None = None) -> None:
         """`fatal` is the framework's own reason to end the run, if it has one."""
         Policy.updating = False
-        first_update = not self.policy.has_updated
+        first_update, healthy = not self.policy.has_updated, step.healthy
         self.policy.count(step)
-        if not step.skipped and not step.bad_gradients:
+        if healthy or not (step.skipped or step.bad_gradients):
             if first_update or (self.trouble and self.trouble.stopped):
                 self.reporter.clear_earlier_stop(step.iteration)
             self.saves.passed(step)
             self.trouble = None
-            if not step.nonfinite_loss and not step.usual_norm:
-                return
+        if not healthy:
+            self._attend_to(step, evidence, fatal)
+
+    def end_of_run(self) -> None:
+        """Call after the last step and before `stop_if_due`, where the loop knows that it is the last."""
+        if self.trouble:
+            self.trouble.stop = self.trouble.stop or self.policy.reason_to_fail_at_the_end()
+
+    def _attend_to(self, step: Step, evidence: Evidence, fatal: str | None) -> None:
         if self.settings.skip and (step.skipped or step.nonfinite_loss):
             self._buffers.heal()
         if step.usual_norm:
@@ -92,11 +100,6 @@ class Supervisor:
             self.reporter.once("overflow", messages.first_overflow(step))
         elif step.bad_gradients or step.nonfinite_loss or step.counts_towards_stop:
             self._report(step, evidence, fatal)
-
-    def end_of_run(self) -> None:
-        """Call after the last step and before `stop_if_due`, where the loop knows that it is the last."""
-        if self.trouble:
-            self.trouble.stop = self.trouble.stop or self.policy.reason_to_fail_at_the_end()
 
     def _report(self, step: Step, evidence: Evidence, fatal: str | None) -> None:
         policy, more = self.policy, {}

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any, Mapping
 
-import torch
+from torch import Tensor
 
 from .ranks import to_floats
 from .step import Step
@@ -23,7 +23,6 @@ class Window:
 
     def reset(self) -> None:
         self.last: Step | None = None
-        self.keys: set[str] = set()
         self.skipped = self.nan = 0
         self.unannounced: list[Step] = []  # steps whose non-finite loss only `read()` found
         self._unread: list[tuple[Step, dict[str, Any]]] = []
@@ -32,10 +31,9 @@ class Window:
 
     def add(self, step: Step, losses: Mapping[str, Any]) -> None:
         self.last = step
-        self.keys.update(losses)
         kept = dict(losses)
         for key, loss in losses.items():
-            if isinstance(loss, torch.Tensor):  # a framework may write its next loss into the same tensor
+            if isinstance(loss, Tensor):  # a framework may write its next loss into the same tensor
                 kept[key] = (loss.detach() if loss.requires_grad else loss).clone()
         self._unread.append((step, kept))
         if len(self._unread) >= _MOST_UNREAD:

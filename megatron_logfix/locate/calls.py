@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import torch
 
@@ -19,10 +19,10 @@ from ..core.overrides import Overrides, nothing
 from ..core.step import Evidence, Step
 from ..core.witnesses import with_a_bad_loss
 from . import sandbox
-from .inputs import twin
+from .inputs import MOST_BATCHES, twin
 from .outputs import BackwardPass, Output, SendBack, differentiable, outermost
 from .random_state import RandomState
-from .tape import MOST_BATCHES, NOT_SEEN, TRANSFORMED, Tape
+from .tape import NOT_SEEN, TRANSFORMED, Tape
 from .tensors import flaw
 from .tracer import Tracer
 
@@ -38,7 +38,7 @@ class _Call:
         self.forward = vars(model).get("forward")  # Lightning puts its `training_step` there for one call
         self.training = model.training
         self.computed = slice(0)  # its part of `Inputs.computed`
-        self.batch = 0  # the number under which its arguments are kept
+        self.arguments: Any = None  # as `Inputs` keeps them
         self.outputs: list[Output] = []
 
 
@@ -88,7 +88,7 @@ class CallTape(Tape):
         if not self.given_up:
             try:
                 start = len(self._inputs.computed)
-                call.batch = self.keep({"args": args, "kwargs": kwargs}, len(self._micro_batches) - 1)
+                call.arguments = self._inputs.keep({"args": args, "kwargs": kwargs})
                 call.computed = slice(start, len(self._inputs.computed))
             except Exception as error:
                 self.give_up(error)
@@ -96,12 +96,16 @@ class CallTape(Tape):
     def note_output(self, output: Any) -> None:
         if self._all_noted:
             current = self._micro_batches[-1]
-            if (
-                output is None
-            ):  # the call raised, as the recomputation of a checkpoint does once it has enough
+            if output is None:  # the call raised, as a checkpoint's recomputation does once it has enough
                 current.calls.pop()
             else:
                 current.calls[-1].outputs = [Output(t, current.backward) for t in differentiable(output)]
+
+    def give_up(self, reason: str | Exception) -> None:
+        super().give_up(reason)
+        for micro_batch in self._micro_batches:
+            for call in micro_batch.calls:
+                call.arguments = None
 
     def lose_track(self, reason: str | Exception) -> None:
         """Give up, and forget the outputs too: a call is missing, so the count of micro-batches is wrong."""
@@ -151,6 +155,10 @@ class CallTape(Tape):
             self._blame_what_is_left(tracer, step, suspects)
             self._doubt_the_loss(tracer, step)
         self._renumber(tracer, evidence)
+
+    def _kept(self) -> Iterator[tuple[int, Any]]:
+        for number, micro_batch in enumerate(self._micro_batches):
+            yield from ((number, call.arguments) for call in micro_batch.calls)
 
     def _renumber(self, tracer: Tracer, evidence: Evidence) -> None:
         """The loop's own count of micro-batches holds. Ours is off if one has several backward passes."""
@@ -212,7 +220,7 @@ class CallTape(Tape):
         return sum(parts, torch.zeros((), requires_grad=True))
 
     def _forward(self, tracer: Tracer, call: _Call, model: Any) -> Any:
-        given = twin(self._batches[call.batch])
+        given = twin(call.arguments)
         tracer.data(given)
         call.random.restore()
         with contextlib.ExitStack() as contexts:

@@ -13,6 +13,7 @@ from collections import OrderedDict, defaultdict, deque
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..core.models import version_of
 from .masks import MaskOutline, is_large_mask
@@ -22,6 +23,7 @@ _BASES = (OrderedDict, defaultdict, dict, list, tuple, deque, set, types.SimpleN
 _RANDOM_GENERATORS = ("Generator", "Random", "RandomState")
 # An object may lead to a whole tokenizer or data set. Past these limits, it is held as it is.
 DEEPEST, LONGEST = 3, 1024
+MOST_BATCHES = 4096  # bounds the random states too, which the cap in bytes does not count
 
 
 class CannotKeep(Exception):
@@ -44,11 +46,15 @@ class Inputs:
     def __init__(self, max_bytes: int) -> None:
         self.shared: list[Any] = []  # what could not be described, so that a replay gets the original
         self.computed: list[torch.Tensor] = []  # the tensors that had a graph behind them
-        self._max_bytes, self._bytes = max_bytes, 0
+        self._max_bytes, self._bytes, self._batches = max_bytes, 0, 0
         self._versions: dict[int, tuple[torch.Tensor, int | None]] = {}
         self._outlines: list[MaskOutline] = []
 
     def keep(self, batch: Any) -> Any:
+        """The caller gives the step up if this raises."""
+        self._batches += 1
+        if self._batches > MOST_BATCHES:
+            raise CannotKeep(f"it has more than {MOST_BATCHES} micro-batches")
         kept = self._keep(batch, 0, {})
         if self._bytes > self._max_bytes:
             raise CannotKeep(f"its batches exceed max_replay_bytes ({self._max_bytes})")
@@ -66,10 +72,10 @@ class Inputs:
     def _keep(self, item: Any, depth: int, seen: dict[int, Described]) -> Any:
         """`depth` counts the objects that lead here, and `seen` has those described so far."""
         kind: Any = type(item)
+        if issubclass(kind, Tensor):
+            return self._keep_tensor(item)
         if kind in ATOMS:
             return item
-        if issubclass(kind, torch.Tensor):
-            return self._keep_tensor(item)
         if kind is not dict and kind is not list and kind is not tuple:
             return self._describe(item, depth, seen)
         if depth and len(item) > LONGEST:

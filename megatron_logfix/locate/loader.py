@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Iterator
+from collections import Counter
+from typing import Any, Callable, Iterator, NamedTuple, Protocol, Sequence
+
+import torch
 
 from ..core.hooks import is_capturing
 from ..core.step import Evidence, Step
@@ -15,100 +18,129 @@ from .tape import NOT_SEEN, TRANSFORMED, Tape
 from .tracer import Tracer
 
 
-class _Pass:
+class Schedule(Protocol):
+    """The loop's part in a replay. A `call` is whatever it gave `feed` to stand for one forward pass."""
+
+    needs_peers: bool
+    wrappers: Sequence[Any]  # what lies around the model's chunks, such as DDP
+
+    def chunk_of(self, call: Any) -> int:
+        """Which of this rank's model chunks the pass went through."""
+
+    def loss_of(self, call: Any, iterator: Any) -> torch.Tensor:
+        """Run the forward pass and the loss function on this rank alone."""
+
+    def stage(self) -> int:
+        """This rank's place in the pipeline."""
+
+    def state(self) -> list[Any]:
+        """As `Tape.state`."""
+
+
+class _Pass(NamedTuple):
     """One micro-batch's forward pass through one of this rank's model chunks."""
 
-    def __init__(self, loss_of: Any, chunk: int, micro_batch: int, has_iterator: bool) -> None:
-        self.loss_of = loss_of  # runs the forward pass and the loss function, given an iterator
-        self.chunk, self.micro_batch, self.has_iterator = chunk, micro_batch, has_iterator
-        self.read: list[tuple[int, RandomState]] = []  # each batch's number, and the state just after it
-        self.random: RandomState | None = None  # at its start, in case it reads nothing
+    chunk: int
+    micro_batch: int
+    call: Any
+    has_iterator: bool
+    random: RandomState | None  # at its start, in case it reads nothing
+    read: list[tuple[Any, RandomState]]  # each batch, and the state just after it
 
 
 class LoaderTape(Tape):
-    def __init__(
-        self, max_bytes: int, rerun: Callable[[Any], None], surroundings: Callable[[], dict[str, Any]]
-    ) -> None:
-        super().__init__(max_bytes)
-        self._rerun, self._surroundings = rerun, surroundings
-        self.playing: Tracer | None = None
-        self._passes: list[_Pass] = []
-        self._counts: dict[int, int] = {}  # of passes, by chunk
-        self._to_play: Iterator[_Pass] = iter(())
+    _to_play: Iterator[_Pass]
 
-    def feed(self, iterator: Any, loss_of: Any, chunk: int = 0) -> Any:
+    def __init__(self, max_bytes: int, schedule: Schedule, rerun: Callable[[LoaderTape], None]) -> None:
+        """`rerun` makes all of the step's passes again."""
+        super().__init__(max_bytes)
+        self.playing: Tracer | None = None  # while all ranks replay the step together
+        self._schedule, self._rerun, self.needs_peers = schedule, rerun, schedule.needs_peers
+        self._fed: list[tuple[Any, ...]] = []  # each `_Pass`, without its numbers
+
+    def feed(self, iterator: Any, call: Any = None) -> Any:
         """Begin a micro-batch. Returns what to read its data from."""
         if self.playing:
             played = next(self._to_play)
-            self.playing.begin(played.micro_batch, (chunk, self._surroundings()["stage"]))
+            self.playing.begin(played.micro_batch, (played.chunk, self._schedule.stage()))
             return self._playback(played, self.playing)
         if is_capturing():  # no other tracer can run a whole schedule
             self.give_up(TRANSFORMED)
         if self.given_up:
             return iterator
-        number = self._counts.get(chunk, 0)
-        self._counts[chunk] = number + 1
         kind: Any = type(iterator)
         tap = _tap_class(kind)
-        current = _Pass(loss_of, chunk, number, tap is not None)
-        self._passes.append(current)
+        read: list[Any] = []
+        may_read_nothing = tap and self.needs_peers  # a middle stage may be given an iterator all the same
+        self._fed.append((call, tap is not None, RandomState() if may_read_nothing else None, read))
         if tap is None:  # some forks pass the batch itself, and a rank that reads no data gets None
-            self._note(current, iterator)
+            self._note(read, iterator)
             return iterator
-        if self.needs_peers:  # a middle stage may be given an iterator, and not read it
-            current.random = RandomState()
-        return tap(iterator, functools.partial(self._note, current))
+        return tap(iterator, functools.partial(self._note, read))
 
     def produced(self, output: Any) -> None:
         if self.playing:
             self.playing.end(output)
 
+    def give_up(self, reason: str | Exception) -> None:
+        super().give_up(reason)
+        self._fed = []
+
     def obstacle(self) -> str | None:
-        return super().obstacle() or (None if self._passes else NOT_SEEN)
+        return super().obstacle() or (None if self._fed else NOT_SEEN)
 
     def state(self) -> list[Any]:
-        return [*super().state(), *self._surroundings()["state"]]
+        return [*super().state(), *self._schedule.state()]
 
     def replay_alone(self, tracer: Tracer, step: Step, evidence: Evidence) -> None:
-        bad = with_a_bad_loss(evidence)
-        suspects = bad[:1] if step.nonfinite_loss else range(len(self._passes))
-        wrappers = self._surroundings()["wrappers"]
-        with sandbox.spare_parameters(tracer.models), sandbox.bypassed(wrappers), tracer:
+        bad, passes = with_a_bad_loss(evidence), list(self._passes())
+        suspects = bad[:1] if step.nonfinite_loss else range(len(passes))
+        with sandbox.spare_parameters(tracer.models), sandbox.bypassed(self._schedule.wrappers), tracer:
             for index in suspects:
-                played = self._passes[index]
+                played = passes[index]
                 tracer.begin(index)
-                loss = played.loss_of(self._playback(played, tracer))
+                loss = self._schedule.loss_of(played.call, self._playback(played, tracer))
                 if tracer.end(loss) and index not in bad:
                     tracer.findings.clear()
                     raise RuntimeError("a non-finite loss that the step itself did not have")
                 # Even after a finding: activation checkpointing frees its buffers only in the backward pass.
-                (loss * (step.loss_scale / len(self._passes))).sum().backward()
+                (loss * (step.loss_scale / len(passes))).sum().backward()
                 del loss  # its graph must not outlive this micro-batch
                 if tracer.findings:
                     return
 
     def replay_together(self, tracer: Tracer, step: Step, evidence: Evidence) -> None:
-        self.playing, self._to_play = tracer, iter(self._passes)
+        self.playing, self._to_play = tracer, self._passes()
         try:
             with tracer:
                 self._rerun(self)
         finally:
             self.playing = None
 
-    def _note(self, current: _Pass, batch: Any) -> None:
+    def _kept(self) -> Iterator[tuple[int, Any]]:
+        return ((each.micro_batch, batch) for each in self._passes() for batch, _ in each.read)
+
+    def _passes(self) -> Iterator[_Pass]:
+        counts: Counter[int] = Counter()
+        for call, *rest in self._fed:
+            chunk = self._schedule.chunk_of(call)
+            yield _Pass(chunk, counts[chunk], call, *rest)
+            counts[chunk] += 1
+
+    def _note(self, read: list[Any], batch: Any) -> None:
         if self.given_up:
             return
         try:
             # The state after the read: a loader may draw random numbers that the replay will not.
-            current.read.append((self.keep(batch, current.micro_batch), RandomState()))
+            read.append((self._inputs.keep(batch), RandomState()))
         except Exception as error:
             self.give_up(error)
 
     def _playback(self, played: _Pass, tracer: Tracer) -> Any:
         def batches() -> Iterator[Any]:
-            for number, random in played.read:
+            for kept, random in played.read:
                 random.restore()
-                batch = twin(self._batches[number])
+                batch = twin(kept)
                 tracer.data(batch)
                 yield batch
 

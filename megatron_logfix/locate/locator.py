@@ -7,7 +7,7 @@ import gc
 import socket
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import torch
 import torch.distributed as dist
@@ -19,7 +19,6 @@ from ..core.witnesses import with_a_bad_loss
 from . import batch_files, deadline, sandbox
 from .calls import Recorder
 from .causes import NO_FINDING, Finding
-from .loader import LoaderTape
 from .tape import NOT_SEEN, Tape
 from .tracer import Tracer
 
@@ -48,11 +47,6 @@ class Locator:
 
     def recorder(self, model: torch.nn.Module) -> Recorder:
         return Recorder(model, self.settings.max_replay_bytes)
-
-    def loader_tape(
-        self, rerun: Callable[[Any], None], surroundings: Callable[[], dict[str, Any]]
-    ) -> LoaderTape:
-        return LoaderTape(self.settings.max_replay_bytes, rerun, surroundings)
 
     def locate(
         self, step: Step, evidence: Evidence, first_in_a_row: bool = False, stopping: bool = False

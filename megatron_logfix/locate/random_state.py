@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import random
 import sys
 from typing import Any
 
 import torch
+from torch import Tensor, default_generator
 
 # Each keeps extra streams of its own, so that dropout can differ between tensor-parallel ranks.
 _TRACKER_MODULES = (
@@ -20,16 +22,18 @@ class RandomState:
     def __init__(self, python: bool = False, numpy: bool = False) -> None:
         """Python's and NumPy's states take ten times as long to copy as torch's, so they are on request."""
         self._python = random.getstate() if python else None
-        self._cpu = torch.get_rng_state()
+        self._cpu = default_generator.get_state()
         self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
         module = sys.modules.get("numpy.random") if numpy else None
         self._numpy = module and (module, module.get_state())
-        self._streams = []
-        for name in _TRACKER_MODULES:
-            if tracker := getattr(sys.modules.get(name), "_CUDA_RNG_STATE_TRACKER", None):
-                self._streams.append(
-                    (tracker, {k: (s, _state_of(s)) for k, s in tracker.get_states().items()})
-                )
+        self._trackers, self._generators = [], []
+        for home in _tracker_homes(len(sys.modules)):
+            if tracker := home.get("_CUDA_RNG_STATE_TRACKER"):
+                streams = dict(tracker.get_states())
+                self._trackers.append((tracker, streams))
+                for stream in streams.values():  # a state, which it replaces, or a generator, which moves on
+                    if not isinstance(stream, Tensor):
+                        self._generators.append((stream, stream.get_state()))
 
     def restore(self) -> None:
         if self._python:
@@ -39,13 +43,13 @@ class RandomState:
             torch.cuda.set_rng_state(self._cuda)
         if self._numpy:
             self._numpy[0].set_state(self._numpy[1])
-        for tracker, streams in self._streams:
-            for stream, state in streams.values():
-                if state is not None:
-                    stream.set_state(state)
-            tracker.set_states({name: stream for name, (stream, _) in streams.items()})
+        for generator, state in self._generators:
+            generator.set_state(state)
+        for tracker, streams in self._trackers:
+            tracker.set_states(dict(streams))
 
 
-def _state_of(stream: Any) -> torch.Tensor | None:
-    """A tracker holds either a state, which it replaces, or a generator, which moves on in place."""
-    return None if isinstance(stream, torch.Tensor) else stream.get_state()
+@functools.lru_cache(maxsize=1)
+def _tracker_homes(modules_imported: int) -> list[dict[str, Any]]:
+    """The globals of those modules that keep a tracker. They are looked for again after any import."""
+    return [vars(module) for module in map(sys.modules.get, _TRACKER_MODULES) if module]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import Any, Iterable
 
 from ..core.step import Evidence, Step
 from .inputs import CannotKeep, Inputs
@@ -11,7 +11,6 @@ from .tracer import Tracer
 
 NOT_SEEN = "no call of the model was seen (with torch.compile, pass the compiled model to Guard)"
 TRANSFORMED = "it ran under a transform, a tracer or the capture of a graph"
-MOST_BATCHES = 4096  # bounds the random states too, which the cap in bytes does not count
 
 
 class Tape:
@@ -24,29 +23,18 @@ class Tape:
         self.given_up: str | None = None
         self._began, self._seconds = time.monotonic(), 0.0
         self._inputs = Inputs(max_bytes)
-        self._batches: list[Any] = []
-        self._micro_batch_of: list[int] = []  # for each of those
 
     def give_up(self, reason: str | Exception) -> None:
         """Let the inputs go. The step will not be replayed."""
         if not isinstance(reason, (str, CannotKeep)):
             reason = f"keeping it failed with {reason!r}"[:200]
-        self.given_up = self.given_up or str(reason)
-        self._inputs, self._batches, self._micro_batch_of = Inputs(0), [], []
-
-    def keep(self, batch: Any, micro_batch: int) -> int:
-        """Returns the number under which the batch is kept. The caller gives up if this raises."""
-        if len(self._batches) == MOST_BATCHES:
-            raise CannotKeep(f"it has more than {MOST_BATCHES} micro-batches")
-        self._batches.append(self._inputs.keep(batch))
-        self._micro_batch_of.append(micro_batch)
-        return len(self._batches) - 1
+        self.given_up, self._inputs = self.given_up or str(reason), Inputs(0)
 
     def batches(self) -> dict[int, list[Any]]:
         """What each micro-batch was given, as it was kept; nothing if that is no longer known."""
         by_number: dict[int, list[Any]] = {}
-        if not self._inputs.were_overwritten():
-            for micro_batch, batch in zip(self._micro_batch_of, self._batches):
+        if not self.given_up and not self._inputs.were_overwritten():
+            for micro_batch, batch in self._kept():
                 by_number.setdefault(micro_batch, []).append(batch)
         return by_number
 
@@ -83,4 +71,8 @@ class Tape:
 
     def replay_together(self, tracer: Tracer, step: Step, evidence: Evidence) -> None:
         """Replay every micro-batch, in step with the other ranks."""
+        raise NotImplementedError
+
+    def _kept(self) -> Iterable[tuple[int, Any]]:
+        """Each batch, after the number of its micro-batch."""
         raise NotImplementedError

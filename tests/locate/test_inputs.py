@@ -140,7 +140,7 @@ def test_a_tensor_given_to_every_call_counts_once():
 
 
 def loader_tape(max_bytes=256 * 2**20):
-    return LoaderTape(max_bytes, None, None)
+    return LoaderTape(max_bytes, SimpleNamespace(needs_peers=False, chunk_of=lambda call: 0), None)
 
 
 @pytest.mark.parametrize("batch", [{"text": torch.ones(2)}, [torch.ones(2)], torch.ones(2), None])

@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -55,6 +56,31 @@ def test_the_replay_draws_the_same_dropout_and_python_numbers():
     model[3].function = lambda x: (seen.append((x.tolist(), random.random())), x.log())[1]
     assert train(guard).origin.module == "3"
     assert len(seen) == 2 and seen[0] == seen[1]
+
+
+@pytest.mark.parametrize("kept_as", ["generator", "state"])
+def test_the_streams_of_a_tracker_that_is_imported_late_are_replayed_and_put_back(mocker, kept_as):
+    model, guard = setup()
+    generator, seen = torch.Generator(), []
+    streams = {"parallel": generator if kept_as == "generator" else generator.get_state()}
+    tracker = SimpleNamespace(get_states=streams.copy, set_states=streams.update)
+    mocker.patch.dict(sys.modules, {"megatron.mpu.random": SimpleNamespace(_CUDA_RNG_STATE_TRACKER=tracker)})
+
+    def draw():
+        if kept_as == "state":
+            generator.set_state(streams["parallel"])
+        seen.append(torch.rand(1, generator=generator).item())
+        if kept_as == "state":
+            streams["parallel"] = generator.get_state()
+
+    model[3].function = lambda x: (draw(), x.log())[1]
+    loss = model(torch.randn(8, 4)).mean()
+    loss.backward()
+    draw()
+    guard.step(loss)
+    draw()
+    first, second, third = torch.rand(3, generator=torch.Generator()).tolist()
+    assert seen == [first, second, first, third]
 
 
 @pytest.mark.parametrize("fault", [torch.log, lambda x: x.abs().sqrt()])

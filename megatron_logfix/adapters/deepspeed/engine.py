@@ -121,6 +121,8 @@ class EngineWatch:
 
     # What a leading loop asks of a watch: see megatron/watch.py.
 
+    audit: Any = None  # `backward` sees the losses
+
     def optimizers(self) -> list[Any]:
         return optimizers_of(self.engine.optimizer)
 
@@ -130,9 +132,6 @@ class EngineWatch:
             self.replays.close()
         self._led_iteration = iteration
         during.set(self, "_led", True)
-
-    def audited(self, loss: torch.Tensor) -> torch.Tensor:
-        return loss  # `backward` audits it
 
     def outcome(self) -> tuple[Step | None, str | None]:
         update, self._update, self.evidence, self._begun = self._update, None, Evidence(), False

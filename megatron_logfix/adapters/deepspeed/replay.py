@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 import torch
 
 from ...core.overrides import Overrides
 from ...core.step import Evidence
+from ...locate.loader import LoaderTape
 from ...locate.tensors import map_tensors
 
 if TYPE_CHECKING:
@@ -44,23 +45,31 @@ class Replays:
             self._engine.backward(forward_and_loss(self._engine) / self._watch.scale.current())
             self._engine.step()
 
-    # The pipeline engine.
+    # The pipeline engine, for which this is a `locate.loader.Schedule`.
+
+    wrappers: Sequence[Any] = ()
 
     def record_schedule(self, train_batch: Callable[..., Any], during: Overrides) -> Any:
         """A tape for the `train_batch` that is about to run."""
-        watch, engine = self._watch, self._engine
-        tape = watch.supervisor.locator.loader_tape(
-            partial(self._rerun_schedule, train_batch),
-            lambda: {"wrappers": [], "stage": engine.stage_id, "state": watch.state()},
-        )
-        tape.needs_peers = watch.supervisor.loop.splits_model or engine.num_stages > 1
+        supervisor, engine = self._watch.supervisor, self._engine
+        self.needs_peers = supervisor.loop.splits_model or engine.num_stages > 1
         during.wrap(engine, "_next_batch", self._next_batch)
-        return tape
+        rerun = partial(self._rerun_schedule, train_batch)
+        return LoaderTape(supervisor.settings.max_replay_bytes, self, rerun)
+
+    def chunk_of(self, call: None) -> int:
+        return 0
+
+    def stage(self) -> int:
+        return self._engine.stage_id  # type: ignore[no-any-return]
+
+    def state(self) -> list[Any]:
+        return self._watch.state()
 
     def stage_forward(self, tape: Any, forward: Callable[[], Any]) -> Any:
         engine = self._engine
         if not (engine.is_first_stage() or engine.is_last_stage()):
-            tape.feed(None, None)  # a middle stage reads no data
+            tape.feed(None)  # a middle stage reads no data
         output = forward()
         if not engine.is_last_stage():
             tape.produced(output)
@@ -68,11 +77,11 @@ class Replays:
 
     def _next_batch(self, next_batch: Callable[[], Any]) -> Any:
         with Overrides() as during:
-            iterator = self._watch.evidence.tape.feed(self._engine.data_iterator, self._pipeline_loss)
+            iterator = self._watch.evidence.tape.feed(self._engine.data_iterator)
             during.set(self._engine, "data_iterator", iterator)
             return next_batch()
 
-    def _pipeline_loss(self, iterator: Any) -> Any:
+    def loss_of(self, call: None, iterator: Any) -> Any:
         """One micro-batch of a one-stage pipeline, outside the engine's schedule."""
         engine = self._engine
         with Overrides() as during:

@@ -41,6 +41,9 @@ class Log:
         self._forks_totals: Any = None
         self._last_losses: Any = None
         self._left_out: Counter[str] = Counter()  # see _Totals
+        # These belong to one call of `training_log`.
+        self._during_call, self._printed = Overrides(), False
+        self._totals: _Totals | None = None
 
     def write(
         self,
@@ -56,36 +59,34 @@ class Log:
             window.reset()
         step = self._hand_over(given, step)
         due = step.iteration % args.log_interval == 0 or given.get("is_first_iteration")
-        totals = None
+        self._supervisor, self._totals, self._printed = supervisor, None, False
         if due or step.skipped or step.counts_as_nan:
             window.read()
-            totals = given["total_loss_dict"] = _Totals(self._forks_totals, window, step, self._left_out)
-        printed = False
-
-        def print_corrected(printer: Callable[..., Any], text: Any = "", *args: Any, **kwargs: Any) -> Any:
-            nonlocal printed
-            if line.is_log_line(text) and not printed:
-                printed = True
-                text = line.corrected(text, window, totals.other_losses if totals else {})
-                while supervisor and window.unannounced:
-                    late = window.unannounced.pop(0)
-                    supervisor.reporter.bad_step(late, streak=0, last_update=supervisor.saves.last_update)
-            return printer(text, *args, **kwargs)
-
-        with Overrides() as during:
+            self._totals = _Totals(self._forks_totals, window, step, self._left_out)
+            given["total_loss_dict"] = self._totals
+        with self._during_call as during:
             for owner, name in self._printers:
-                during.wrap(owner, name, print_corrected)
+                during.wrap(owner, name, self._print)
             result = training_log(**given)
-        if totals is not None:
+        if self._totals is not None:
             self._forks_totals.clear()
-            self._forks_totals.update(totals.items())
+            self._forks_totals.update(self._totals.items())
             self._send_totals(step, args)
-        if due and not printed and supervisor:
+        if due and not self._printed and supervisor:
             supervisor.reporter.note(LINE_NOT_SEEN)
-        if printed or due:
+        if self._printed or due:
             window.reset()
             self._left_out.clear()
         return result
+
+    def _print(self, printer: Callable[..., Any], text: Any = "", *args: Any, **kwargs: Any) -> Any:
+        if line.is_log_line(text) and not self._printed:
+            self._printed, supervisor = True, self._supervisor
+            text = line.corrected(text, self._window, self._totals.other_losses if self._totals else {})
+            while supervisor and self._window.unannounced:
+                late = self._window.unannounced.pop(0)
+                supervisor.reporter.bad_step(late, streak=0, last_update=supervisor.saves.last_update)
+        return printer(text, *args, **kwargs)
 
     def _hand_over(self, given: dict[str, Any], step: Step | None) -> Step:
         """Add the step to the window, and put its true values among the fork's arguments."""
@@ -101,9 +102,9 @@ class Log:
         if step.iteration != given["iteration"]:
             step = replace(step, iteration=given["iteration"])
         self._window.add(step, losses)
-        if step.skipped:  # the forks then call tensor methods on each loss
-            given["loss_dict"] = {key: torch.as_tensor(loss) for key, loss in losses.items()}
         given["skipped_iter"] = int(step.skipped)
+        if given["skipped_iter"]:  # the forks then call tensor methods on each loss
+            given["loss_dict"] = {key: torch.as_tensor(loss) for key, loss in losses.items()}
         if "grad_norm" in given:
             given["grad_norm"] = step.grad_norm
         if given["loss_scale"] is not None:
@@ -136,9 +137,9 @@ class _Totals(dict):  # type: ignore[type-arg]
 
     def __init__(self, totals: dict[str, Any], window: Window, step: Step, left_out: Counter[str]) -> None:
         super().__init__(totals)
-        self._window, self._left_out = window, left_out
+        self._window, self._left_out, self._ours = window, left_out, window.losses
         self._on_bad_step = step.skipped or step.counts_as_nan
-        others = (key for key, total in totals.items() if torch.is_tensor(total) and key not in window.keys)
+        others = (key for key, total in totals.items() if torch.is_tensor(total) and key not in self._ours)
         self._before = {key: totals[key].clone() for key in others} if self._on_bad_step else {}
         self._sums: dict[str, tuple[torch.Tensor, int]] = {}
 
@@ -146,12 +147,12 @@ class _Totals(dict):  # type: ignore[type-arg]
         window, total = self._window, super().__getitem__(key)
         if key in _NAN_KEYS:
             return window.nan
-        if key in window.keys and _ADVANCED in self and (window.nan or window.skipped):
-            return torch.tensor([window.losses[key] * max(1, self[_ADVANCED])], device=total.device)
+        if key in self._ours and _ADVANCED in self and (window.nan or window.skipped):
+            return torch.tensor([self._ours[key] * max(1, self[_ADVANCED])], device=total.device)
         return total
 
     def __setitem__(self, key: str, total: Any) -> None:
-        if torch.is_tensor(total) and key not in self._window.keys and key not in self._sums:
+        if torch.is_tensor(total) and key not in self._ours and key not in self._sums:
             if self._on_bad_step and not total.isfinite().all():
                 total = self._before.get(key, torch.zeros_like(total))
                 self._left_out[key] += 1

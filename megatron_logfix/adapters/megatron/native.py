@@ -6,6 +6,7 @@ import math
 from typing import Any, Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from ...core.adapter import KnownNorm, Scale
 from ...core.overrides import MissingSeam, Overrides, cannot_hold_back, require
@@ -41,17 +42,16 @@ class NativeWatch:
             getattr(args, f"use_{kind}", False) for kind in ("megatron_fsdp", "torch_fsdp2")
         )
         self._graphed = getattr(args, "optimizer_cuda_graph", False)
-        self._norm_methods = [name for name in _NORM_METHODS if hasattr(optimizer, name)]
-        if getattr(args, "dsa_indexer_clip_grad", None) is not None:  # two parts are then clipped apart
-            self._norm_methods = ["get_dsa_split_grad_norms"]
         parts = self._gradients.parts
         self._links = [part for part in parts if hasattr(part, "get_grad_norm")] if len(parts) > 1 else []
+        self._seams, self._during_update = self._find_seams(), Overrides()
         self._scaler: Any = next((getattr(part, "grad_scaler", None) for part in self._gradients.parts), None)
         self._scale_tensor: Any = None
         self._scale = Scale()
         if (minimum := getattr(self._scaler, "min_scale", None)) is not None:
             self._scale = Scale(dynamic=True, minimum=float(minimum))
-        self._audit, self._auditing = ScaleAudit(), False
+        self._audit = ScaleAudit()
+        self.audit: ScaleAudit | None = None
         self._audits = not (wants_loss or self._graphed)  # what it finds are faults of forks' own schedules
         # Whether a healthy step needs our all-reduce. None until the first step has asked all ranks.
         self._reduces = True if wants_loss or getattr(args, "tensor_model_parallel_size", 1) > 1 else None
@@ -70,13 +70,10 @@ class NativeWatch:
         self._supervisor, self._iteration, self._evidence, self._step = supervisor, iteration, evidence, None
         if self._scaler and (scale := self._optimizer.get_loss_scale()) is not self._scale_tensor:
             self._scale_tensor, self._scale.value = scale, float(scale)  # a host read, when the scale changes
-        self._auditing = self._audits and self._audit.is_due(self._scale.value)
-
-    def audited(self, loss: torch.Tensor) -> torch.Tensor:
-        return self._audit.watched(loss) if self._auditing else loss
+        self.audit = self._audit if self._audits and self._audit.is_due(self._scale.value) else None
 
     def outcome(self) -> tuple[Step | None, str | None]:
-        step, self._step, self._auditing = self._step, None, False
+        step, self._step = self._step, None
         del self._evidence
         return step, None
 
@@ -93,27 +90,35 @@ class NativeWatch:
     def optimizer_step(self, optimizer_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._graphed:
             return optimizer_step(*args, **kwargs)
-        if self._auditing:
+        if self.audit:
             self._settle_audit()
-        with Overrides() as during:
-            for name in self._norm_methods:
-                during.wrap(self._optimizer, name, self._take_norm)
-            self._link_norms: list[Any] = []
-            for link in self._links:
-                during.wrap(link, "get_grad_norm", self._keep_link_norm)
-            if hasattr(self._gradients.clip_module, "multi_tensor_applier"):
-                during.wrap(self._gradients.clip_module, "multi_tensor_applier", self._refuse_to_clip_by_zero)
-            if hasattr(self._optimizer, "step_with_ready_grads"):  # which ranks with no parameters reach too
-                during.wrap(self._optimizer, "step_with_ready_grads", self._decide_first)
+        self._link_norms: list[Any] = []
+        with self._during_update as during:
+            for owner, name, wrapper in self._seams:
+                during.wrap(owner, name, wrapper)
             # Only the innermost step is held back. The fork's copies, gathers and clean-up still run.
             for inner in self.optimizers():
                 during.wrap(inner, "step", self._apply_or_hold)
             applied, forks_norm, *rest = optimizer_step(*args, **kwargs)
         step = self._step or self.decide(None)  # with no decision yet, the scaler found an overflow
-        if not applied and not step.skipped:
-            step.reason = FRAMEWORK
-        forks_is_true = torch.is_tensor(forks_norm) and not step.skipped and not self._audit.unscaled
-        return (not step.skipped, forks_norm if forks_is_true else step.grad_norm, *rest)
+        if not applied:
+            step.reason = step.reason or FRAMEWORK
+        applied = step.reason is None
+        forks_is_true = isinstance(forks_norm, Tensor) and applied and not self._scale.exponent
+        return (applied, forks_norm if forks_is_true else step.grad_norm, *rest)
+
+    def _find_seams(self) -> list[tuple[Any, str, Callable[..., Any]]]:
+        """The calls that the fork makes within its optimizer's step, each with our wrapper for it."""
+        optimizer = self._optimizer
+        clips_apart = getattr(self._args, "dsa_indexer_clip_grad", None) is not None
+        norm_methods = ["get_dsa_split_grad_norms"] if clips_apart else _NORM_METHODS
+        seams: list[tuple[Any, str, Callable[..., Any]]] = [
+            *((optimizer, name, self._take_norm) for name in norm_methods),
+            *((link, "get_grad_norm", self._keep_link_norm) for link in self._links),
+            (self._gradients.clip_module, "multi_tensor_applier", self._refuse_to_clip_by_zero),
+            (optimizer, "step_with_ready_grads", self._decide_first),  # ranks with no parameters reach it too
+        ]
+        return [(owner, name, wrapper) for owner, name, wrapper in seams if hasattr(owner, name)]
 
     def _take_norm(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         norm = compute(*args, **kwargs)
@@ -136,7 +141,7 @@ class NativeWatch:
         return update(*args, **kwargs)
 
     def _apply_or_hold(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return None if self._verdict().skipped else update(*args, **kwargs)
+        return None if (self._step or self._verdict()).reason else update(*args, **kwargs)
 
     def _verdict(self) -> Step:
         if self._step is None and self._links and len(self._link_norms) == len(self._links):
@@ -162,6 +167,7 @@ class NativeWatch:
         context = getattr(self._args, "context_parallel_size", None) or 1
         audit.settle(supervisor.ranks, self._scale.value, len(self._evidence.losses), 1 / context)
         self._scale.exponent = -audit.unscaled
+        self._audits = bool(self._scaler) or audit.is_due(self._scale.value)
         if audit.unscaled:
             supervisor.reporter.note(UNSCALED)
         if audit.summed:

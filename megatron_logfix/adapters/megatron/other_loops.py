@@ -22,10 +22,9 @@ from ...core.ranks import Ranks
 from ...core.settings import Settings
 from ...core.step import Evidence, unusable
 from ...core.supervisor import Supervisor
-from . import own_check
+from . import own_check, passes
 from .gradients import parts_of
 from .native import NativeWatch
-from .passes import Passes, splits_model
 
 NAME = "a megatron.core optimizer"
 LIMITS = (
@@ -112,24 +111,23 @@ class _OptimizerGuard:
                 delattr(owner, name)
 
     def run_schedule(self, schedule: Callable[..., Any], given: dict[str, Any]) -> Any:
-        def run(evidence: Evidence) -> Any:
-            forward = Passes(self._watch, evidence, self._replays).forward
+        def run(forward: Callable[..., Any]) -> Any:
             return schedule(**{**given, "forward_step_func": partial(forward, given["forward_step_func"])})
 
-        def rerun(evidence: Evidence, during: Overrides) -> None:
+        def rerun(forward: Callable[..., Any], during: Overrides) -> None:
             for model in self._models:
                 model.zero_grad_buffer()
-            run(evidence)
+            run(forward)
 
         if self._evidence is None:
             self._evidence = self._begin()
             self._supervisor.begin()
-            self._evidence.tape = self._replays and self._replays.new_tape(rerun, list)
+            self._evidence.tape = self._replays and self._replays.new_tape(rerun)
         elif self._evidence.tape:
             self._evidence.tape.give_up("the step ran the schedule more than once")
         if self._evidence.tape and not self._can_be_taped(given.get("data_iterator")):
             self._evidence.tape.give_up("its data does not come from an iterator")
-        return run(self._evidence)
+        return run(partial(passes.forward, self._evidence, None))
 
     def _can_be_taped(self, data: Any) -> bool:
         """A tape stands in for an iterator only. A rank has none if it gets its data from other ranks."""
@@ -226,12 +224,12 @@ class _OptimizerGuard:
         args = SimpleNamespace(**{k: v for config in filter(None, configs) for k, v in vars(config).items()})
         ranks = Ranks(_groups(self._given.get("pg_collection"), mpu), next(model.parameters()).device)
         self._watch = watch = NativeWatch(self._optimizer, self._models, args, ranks, wants_loss=True)
-        loop = Loop(NAME, ranks, self._models, watch.optimizers, splits_model=splits_model(args))
+        loop = Loop(NAME, ranks, self._models, watch.optimizers, splits_model=passes.splits_model(args))
         self._supervisor, self._replays = Supervisor(self._settings, loop), None
         if self._supervisor.locator:
             from .replay import Replays
 
-            self._replays = Replays(self._supervisor, watch, self._models, args, mpu)
+            self._replays = Replays(self._supervisor, watch, args, mpu, list)
 
     def _say_what_is_covered(self) -> None:
         self._supervisor.reporter.note(LIMITS)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Callable
 
-import torch
+from torch import Tensor
 
 from ...core.step import Evidence
-from .watch import Watch
+from ..scale_audit import ScaleAudit
 
 # With any of these above 1, a forward pass talks to other ranks.
 _MODEL_PARALLEL_SIZES = (
@@ -35,27 +35,31 @@ def samples_of(mpu: Any, consumed: int, size: int, micro_batch: int) -> tuple[in
     return first, first + size - 1
 
 
-class Passes:
-    def __init__(self, watch: Watch, evidence: Evidence, replays: Any) -> None:
-        """`replays` is a `replay.Replays`, if the step has a tape."""
-        self._watch, self._evidence, self._replays = watch, evidence, replays
+def forward(
+    evidence: Evidence,
+    audit: ScaleAudit | None,
+    forward_step: Callable[..., Any],
+    data_iterator: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Stands in for the loop's `forward_step`."""
+    if evidence.tape:
+        data_iterator = evidence.tape.feed(data_iterator, (forward_step, args, kwargs))
+    output, second, *rest = result = forward_step(data_iterator, *args, **kwargs)
+    if callable(second):
+        return (output, partial(_loss, evidence, audit, second), *rest)
+    if second is not None and isinstance(output, Tensor):  # GPT-NeoX returns the loss itself, and metrics
+        evidence.saw(output)
+    return result
 
-    def forward(self, forward_step: Callable[..., Any], data_iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        if tape := self._evidence.tape:
-            result = self._replays.forward(tape, forward_step, data_iterator, args, kwargs)
-        else:
-            result = forward_step(data_iterator, *args, **kwargs)
-        output, second, *rest = result
-        if callable(second):
-            return (output, partial(self._loss, second), *rest)
-        if second is not None and torch.is_tensor(output):  # GPT-NeoX returns the loss itself, and metrics
-            self._evidence.saw(output)
+
+def _loss(
+    evidence: Evidence, audit: ScaleAudit | None, loss_func: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    result = loss_func(*args, **kwargs)
+    if not isinstance(result, (tuple, list)) or not isinstance(result[0], Tensor):
         return result
-
-    def _loss(self, loss_func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = loss_func(*args, **kwargs)
-        if not isinstance(result, (tuple, list)) or not torch.is_tensor(result[0]):
-            return result
-        self._evidence.saw(result[0])
-        # With a token count beside it, the loss is normalised in ways that the audit cannot judge.
-        return (self._watch.audited(result[0]), result[1]) if len(result) == 2 else result
+    evidence.saw(result[0])
+    # With a token count beside it, the loss is normalised in ways that the audit cannot judge.
+    return (audit.watched(result[0]), result[1]) if audit and len(result) == 2 else result

@@ -4,75 +4,80 @@ from __future__ import annotations
 
 import sys
 from functools import partial
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator
 
 import torch
 
 from ...core.overrides import Overrides
 from ...core.step import Evidence
 from ...core.supervisor import Supervisor
-from . import own_check
+from ...locate.loader import LoaderTape
+from . import own_check, passes
 from .watch import Watch
 
 
 class Replays:
-    """Lives as long as one model and its optimizer."""
+    """A `locate.loader.Schedule`. It lives as long as one model and its optimizer."""
 
     def __init__(
-        self, supervisor: Supervisor, watch: Watch, models: Sequence[torch.nn.Module], args: Any, mpu: Any
+        self, supervisor: Supervisor, watch: Watch, args: Any, mpu: Any, loop_state: Callable[[], list[Any]]
     ) -> None:
-        self._locator, self._watch, self._models, self._mpu = supervisor.locator, watch, models, mpu
+        """`loop_state` lists the loop's own objects that a step may change."""
+        self._watch, self._mpu, self._loop_state = watch, mpu, loop_state
+        self._max_bytes, self.wrappers = supervisor.settings.max_replay_bytes, supervisor.loop.models
         # fp8 keeps a history of scales that a replay would add to, so it too waits for the stop.
         in_fp8 = any(getattr(args, name, None) for name in ("fp8", "fp8_e4m3", "fp8_hybrid", "fp4"))
-        self._needs_peers = supervisor.loop.splits_model or watch.shards_weights or in_fp8
-        self._graphed = getattr(args, "cuda_graph_impl", "none") != "none" or getattr(
-            args, "enable_cuda_graph", False
-        )
+        self.needs_peers = supervisor.loop.splits_model or watch.shards_weights or in_fp8
+        graphs = getattr(args, "cuda_graph_impl", "none")
+        self._graphed = graphs != "none" or getattr(args, "enable_cuda_graph", False)
 
-    def new_tape(self, run: Callable[[Evidence, Overrides], Any], state: Callable[[], list[Any]]) -> Any:
-        """`run` makes all of the step's passes. `state` lists the objects that this may change."""
-
-        def rerun(tape: Any) -> None:
-            with Overrides() as during:
-                self._watch.discard_updates(during)
-                own_check.leave_out(during)
-                run(Evidence(tape=tape), during)
-
-        def surroundings() -> dict[str, Any]:
-            stage = self._ask("get_pipeline_model_parallel_rank", 0)
-            changeable = [*self._models, *state(), *self._watch.state(), *_loss_trackers()]
-            return {"wrappers": self._models, "stage": stage, "state": changeable}
-
-        tape = self._locator.loader_tape(rerun, surroundings)
-        tape.needs_peers = self._needs_peers
+    def new_tape(self, run: Callable[..., Any]) -> LoaderTape:
+        """`run(forward, during)` makes all of the step's passes, with `forward` around each."""
+        tape = LoaderTape(self._max_bytes, self, partial(self._rerun, run))
         if self._graphed:
             tape.give_up("CUDA graphs are on")
         return tape
 
-    def forward(
-        self, tape: Any, forward_step: Callable[..., Any], iterator: Any, args: Any, kwargs: Any
-    ) -> Any:
-        """One call of the loop's forward function, with the tape recording or playing."""
-        chunk = self._chunk_of(args[0] if args else kwargs.get("model"))
-        iterator = tape.feed(iterator, partial(_loss_of, forward_step, args, kwargs), chunk)
-        result = forward_step(iterator, *args, **kwargs)
-        if tape.playing and callable(result[1]) and not self._ends_the_pipeline(chunk):
-            tape.produced(result[0])
-        return result
-
-    def _ends_the_pipeline(self, chunk: int) -> bool:
-        """NVIDIA's own answer leaves out the chunks of an interleaved pipeline."""
-        return chunk == len(self._models) - 1 and bool(self._ask("is_pipeline_last_stage", True))
-
-    def _chunk_of(self, model: Any) -> int:
-        """Some schedules pass a chunk without its wrappers."""
+    def chunk_of(self, call: Any) -> int:
+        _, args, kwargs = call
+        model = args[0] if args else kwargs.get("model")
         chunk: Any
-        for index, chunk in enumerate(self._models if len(self._models) > 1 else ()):
-            while chunk is not None and chunk is not model:
+        for index, chunk in enumerate(self.wrappers):
+            while chunk is not None and chunk is not model:  # some schedules pass it without its wrappers
                 chunk = getattr(chunk, "module", None)
             if chunk is not None:
                 return index
         return 0
+
+    def loss_of(self, call: Any, iterator: Any) -> torch.Tensor:
+        forward_step, args, kwargs = call
+        with Overrides() as during:
+            own_check.leave_out(during)
+            output, second = forward_step(iterator, *args, **kwargs)[:2]
+            return second(output)[0] if callable(second) else output  # type: ignore[no-any-return]
+
+    def stage(self) -> int:
+        return self._ask("get_pipeline_model_parallel_rank", 0)  # type: ignore[no-any-return]
+
+    def state(self) -> list[Any]:
+        return [*self.wrappers, *self._loop_state(), *self._watch.state(), *_loss_trackers()]
+
+    def _rerun(self, run: Callable[..., Any], tape: LoaderTape) -> None:
+        def forward(forward_step: Callable[..., Any], data_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+            result = passes.forward(Evidence(tape=tape), None, forward_step, data_iterator, *args, **kwargs)
+            if callable(result[1]) and not self._ends_the_pipeline((forward_step, args, kwargs)):
+                tape.produced(result[0])
+            return result
+
+        with Overrides() as during:
+            self._watch.discard_updates(during)
+            own_check.leave_out(during)
+            run(forward, during)
+
+    def _ends_the_pipeline(self, call: Any) -> bool:
+        """NVIDIA's own answer leaves out the chunks of an interleaved pipeline."""
+        is_last_chunk = self.chunk_of(call) == len(self.wrappers) - 1
+        return is_last_chunk and bool(self._ask("is_pipeline_last_stage", True))
 
     def _ask(self, question: str, otherwise: Any) -> Any:
         return getattr(self._mpu, question, lambda: otherwise)()
@@ -87,10 +92,3 @@ def _loss_trackers() -> Iterator[Any]:
                     yield value
                 elif key.endswith("LoggingHelper"):
                     yield getattr(value, "tracker", None)
-
-
-def _loss_of(forward_step: Callable[..., Any], args: Any, kwargs: Any, data_iterator: Any) -> torch.Tensor:
-    with Overrides() as during:
-        own_check.leave_out(during)
-        output, second = forward_step(data_iterator, *args, **kwargs)[:2]
-        return second(output)[0] if callable(second) else output  # type: ignore[no-any-return]

@@ -16,10 +16,9 @@ from ...core.saves import Checkpoint
 from ...core.settings import Settings
 from ...core.step import FRAMEWORK, Evidence, Step
 from ...core.supervisor import Supervisor
-from . import cleaners, own_check
+from . import cleaners, own_check, passes
 from .gradients import parts_of
 from .native import NativeWatch
-from .passes import Passes, samples_of, splits_model
 from .watch import Watch
 
 SHUFFLED = (
@@ -56,17 +55,17 @@ class Stepper:
             ranks,
             models,
             watch.optimizers,
-            splits_model(args),
+            passes.splits_model(args),
             Path(args.save) if args.save else None,
             partial(cleaners.switch_off, [args, getattr(self._config, "checkpoint", None)]),
             partial(getattr(training, "maybe_finalize_async_save", nothing), blocking=True),
         )
         self.supervisor = supervisor = Supervisor(settings, loop)
-        self._replays = None
+        self._during_step, self._replays = Overrides(), None
         if supervisor.locator and not watch.runs_the_schedule:
             from .replay import Replays
 
-            self._replays = Replays(supervisor, watch, models, args, getattr(training, "mpu", None))
+            self._replays = Replays(supervisor, watch, args, getattr(training, "mpu", None), self._changeable)
         if getattr(args, "load", None) and self.iteration:
             supervisor.resumed(checkpoint_in(args.load, self.iteration, self.has_engine))
 
@@ -84,15 +83,14 @@ class Stepper:
         consumed = getattr(self.progress, "consumed_train_samples", None)
         evidence = Evidence(samples=partial(self._samples, self.iteration, consumed))
         if self._replays:
-            evidence.tape = self._replays.new_tape(
-                partial(self._call, train_step, given), partial(self._changeable, given)
-            )
+            evidence.tape = self._replays.new_tape(partial(self._call, train_step, given))
         self.supervisor.begin()
-        with Overrides() as during:
+        with self._during_step as during:
             self._watch.follow(self.supervisor, self.iteration, evidence, during)
             if getattr(self.args, "qk_clip", False) and hasattr(self.training, "clip_qk"):
                 during.wrap(self.training, "clip_qk", self._clip_qk_unless_skipped)
-            result = self._call(train_step, given, evidence, during)
+            forward = partial(passes.forward, evidence, self._watch.audit)
+            result = self._call(train_step, given, forward, during)
         step, fatal = self._watch.outcome()
         if step is None:  # the fork gave the step up, or swallowed an error, before the update
             step = Step(self.iteration, None, reason=FRAMEWORK if result[1] else None)
@@ -101,7 +99,9 @@ class Stepper:
         self.supervisor.conclude(step, evidence, fatal)
         if step.origin and step.origin.samples and getattr(self.args, "dataloader_type", None) == "cyclic":
             self.supervisor.reporter.note(SHUFFLED)
-        if len(result) == 4:  # behind DeepSpeed, these forks return a constant flag and no norm
+        if not self.has_engine:  # the fork passes on what its optimizer said, which was true
+            return result, step
+        if len(result) == 4:  # these forks return a constant flag and no norm
             return (result[0], int(step.skipped), step.grad_norm, result[3]), step
         return (result[0], int(step.skipped), *result[2:]), step
 
@@ -113,12 +113,10 @@ class Stepper:
         vars(self.optimizer).get("_logfix_release", nothing)()  # other_loops.py had taken it for its own
         return NativeWatch(self.optimizer, models, self.args, ranks, wants_loss=False)
 
-    def _call(
-        self, train_step: Callable[..., Any], given: dict[str, Any], evidence: Evidence, during: Overrides
-    ) -> Any:
+    def _call(self, train_step: Any, given: dict[str, Any], forward: Any, during: Overrides) -> Any:
+        """Run the fork's step, with `forward` around each call of its `forward_step`."""
         if self._watch.runs_the_schedule:
             return train_step(**given)
-        forward = Passes(self._watch, evidence, self._replays).forward
         if "forward_step_func" in given:
             return train_step(**{**given, "forward_step_func": partial(forward, given["forward_step_func"])})
         during.wrap(self.training, "forward_step", forward)
@@ -134,8 +132,9 @@ class Stepper:
                 module.current_max_attn_logits = None
         return largest
 
-    def _changeable(self, given: dict[str, Any]) -> list[Any]:
+    def _changeable(self) -> list[Any]:
         """The objects whose attributes `train_step` may change, and a replay must put back."""
+        given = self.lasting_arguments
         timers = given.get("timers") or _ask(self.training, "get_timers")
         named = getattr(timers, "_timers", None) or getattr(timers, "timers", {})
         others = [_ask(self.training, name) for name in ("get_counters", "get_rerun_state_machine")]
@@ -159,7 +158,7 @@ class Stepper:
             return None
         if micro_batch is None:
             return consumed, consumed + whole - 1
-        return samples_of(getattr(self.training, "mpu", None), consumed, size, micro_batch)
+        return passes.samples_of(getattr(self.training, "mpu", None), consumed, size, micro_batch)
 
 
 def _global_batch_size(training: Any, args: Any) -> int | None:
