@@ -296,7 +296,7 @@ class _TorchUpdate:
                 return original(*args, **kwargs)
             scaler.update()
         self._during.set(self.trainer.optimizer, "_is_overflow", True)  # how Accelerate tells of a skip
-        self._during.set(self.trainer.lr_scheduler, "step", nothing)  # a second `train()` may not ask it
+        _hold_the_rate(self.trainer, self._during)  # a second `train()` may not ask Accelerate
         return None
 
     def _decide(self, optimizer: Any, scaler: Any) -> Step | None:
@@ -374,5 +374,21 @@ class _EngineUpdate:
         supervisor = self._watch.supervisor
         step = supervisor.last_step
         if step and step.iteration == self._iteration and step.skipped and supervisor.settings.skip:
-            self._during.set(self.trainer.lr_scheduler, "step", nothing)
+            _hold_the_rate(self.trainer, self._during)
         return original(*args, **kwargs)
+
+
+def _hold_the_rate(trainer: Any, during: Overrides) -> None:
+    during.set(trainer, "lr_scheduler", _IdleScheduler(trainer.lr_scheduler))
+
+
+class _IdleScheduler:
+    """Stands in for a scheduler. A `step` of ours on the scheduler itself would reach its `state_dict`."""
+
+    step = staticmethod(nothing)
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._scheduler, name)

@@ -4,6 +4,8 @@ Each function that takes `training` is for the rig's `before_training`.
 """
 
 import functools
+import itertools
+import math
 import sys
 from types import SimpleNamespace
 
@@ -97,6 +99,32 @@ def test_qk_clip_leaves_the_weights_alone_on_a_skipped_step(train):
     checks.bad_step_is_skipped(
         checks.set_up(train, STANDIN, before_training=clip_qk_after_the_update), "forward"
     )
+
+
+def update_twice(training):
+    """The second update of iteration 4 has a NaN gradient."""
+    setup = training.setup_model_and_optimizer
+
+    def setup_with_a_second_update(*args):
+        model, optimizer, scheduler = setup(*args)
+        timer, iterations = training.get_timers()("optimizer"), itertools.count(1)
+
+        def update_again(stop=timer.stop):
+            if next(iterations) == checks.BAD:
+                next(model[0].parameters()).grad.fill_(math.nan)
+            optimizer.step(training.get_args(), training.get_timers())
+            stop()
+
+        timer.stop = update_again
+        return model, optimizer, scheduler
+
+    training.setup_model_and_optimizer = setup_with_a_second_update
+
+
+def test_a_second_update_in_one_step_is_checked_too(standin):
+    result = standin(fault="none", before_training=update_twice)
+    (note,) = checks.step_notes(result)
+    assert "iteration 4: gradients are nan" in note and checks.nonfinite_tensors(result) == 0
 
 
 def shuffle(training):

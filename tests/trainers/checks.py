@@ -245,6 +245,13 @@ def skip_steps_and_spikes(setup):
         )
 
 
+def a_callback_that_saves_during_a_skip_saves_nothing_of_ours(setup):
+    states = []
+    prepare = on("on_optimizer_step", lambda trainer: states.append(trainer.lr_scheduler.state_dict()))
+    ours = run(setup, 3, PATCH, setup.faults(2), prepare=prepare)
+    assert ours.seen.states[2] == ours.seen.states[1] and states[1] == states[2]
+
+
 def only_reporting(setup):
     faults = setup.faults(2)
     ours, stock = run(setup, 3, {"skip": False}, faults, save_steps=3), run(setup, 3, STOCK, faults)

@@ -40,6 +40,7 @@ ONE_RANK = [
     "checks.bad_gradients_under_a_finite_loss",
     "checks.clipping_does_not_hide_which_gradients_were_bad",
     *crossed(["a_subclass_that_steps_by_itself", "a_second_optimizer_is_not_claimed"], ["", "layout=zero2"]),
+    *crossed(["a_callback_that_saves_during_a_skip_saves_nothing_of_ours"], ["", "layout=zero2"]),
     "checks.a_closure_is_not_claimed",
     "checks.saves_and_resumes_as_stock",
     "checks.a_save_of_ruined_weights_deletes_nothing",

@@ -92,6 +92,8 @@ class NativeWatch:
             return optimizer_step(*args, **kwargs)
         if self.audit:
             self._settle_audit()
+        if self._step and not self._step.skipped:  # a second update in one step needs its own verdict
+            self._step = None
         self._link_norms: list[Any] = []
         with self._during_update as during:
             for owner, name, wrapper in self._seams:
