@@ -129,8 +129,9 @@ assert training.training_log is hidden and hasattr(training.train_step, "__wrapp
 
 def test_it_works_as_a_folder_inside_a_fork_without_its_optional_parts(tmp_path):
     shutil.copytree(STANDIN, tmp_path, dirs_exist_ok=True)
+    other_adapters = ("deepspeed", "trainer", "guard.py", "megatron_core.py", "parameters.py")
     optional = shutil.ignore_patterns(
-        "explain", "locate", "checkpoints", "deepspeed", "guard.py", "stall.py", "__main__.py"
+        "explain", "locate", "checkpoints", "cli.py", "__main__.py", "hooks.py", "stall.py", *other_adapters
     )
     shutil.copytree(ROOT / "megatron_logfix", tmp_path / "vendored", ignore=optional)
     done = python(

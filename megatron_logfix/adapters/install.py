@@ -14,16 +14,16 @@ from ..core.settings import Settings
 # The module whose import completes a framework, and the adapter that then patches it.
 _ADAPTERS = {
     "torch": ".unguarded",
-    "megatron.core.optimizer": ".megatron.other_loops",
-    "megatron.core.optimizer.muon": ".megatron.other_loops",
-    "megatron.core.pipeline_parallel.schedules": ".megatron.other_loops",
+    "megatron.core.optimizer": ".megatron_core",
+    "megatron.core.optimizer.muon": ".megatron_core",
+    "megatron.core.pipeline_parallel.schedules": ".megatron_core",
     "megatron.training": ".megatron.loop",
     "megatron.training.training": ".megatron.loop",
     "deepspeed": ".deepspeed.engine",
     "accelerate.utils.deepspeed": ".deepspeed.schedulers",
     "lightning.pytorch.loops.training_epoch_loop": ".deepspeed.schedulers",
     "pytorch_lightning.loops.training_epoch_loop": ".deepspeed.schedulers",
-    "transformers.trainer": ".trainer",
+    "transformers.trainer": ".trainer.loop",
 }
 
 _current: _Installation | None = None

@@ -6,10 +6,9 @@ import math
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 import torch
-import torch.distributed as dist
 
 from .adapter import Loop
-from .models import named_parameters, parameters_of
+from .models import is_freed, named_parameters, parameters_of, without_padding
 from .norm import local_values
 from .ranks import to_floats
 
@@ -83,17 +82,11 @@ def _largest(tensor: Any) -> Any:
     """One pass with no copy, in which a NaN or +inf cannot hide and nothing can overflow."""
     try:
         values = _held_here(tensor)
-        if not values.is_floating_point() or values.device.type == "meta" or _is_freed(values):
+        if not values.is_floating_point() or values.device.type == "meta" or is_freed(values):
             return 0.0
         return (values.float() if values.element_size() == 1 else values).max()
     except Exception:  # it is empty, or of a quantised kind that has no maximum
         return 0.0
-
-
-def _is_freed(values: Any) -> bool:
-    """Sharding and offloading take the memory from under a tensor, and reading it would then crash."""
-    plain = type(values) is torch.Tensor
-    return plain and not getattr(values, "untyped_storage", values.storage)().size()
 
 
 def _parts(tensor: Any) -> Sequence[torch.Tensor]:
@@ -106,6 +99,4 @@ def _held_here(tensor: Any) -> torch.Tensor:
         return local_values(tensor)
     if shard.ndim == 0:  # a placeholder for a shard that is on NVMe
         return shard.new_empty(0)  # type: ignore[no-any-return]
-    # ZeRO 3 pads the last shards with uninitialised memory.
-    start = dist.get_rank(tensor.ds_process_group) * shard.numel()
-    return shard.detach()[: max(0, tensor.ds_numel - start)]  # type: ignore[no-any-return]
+    return without_padding(tensor, shard.detach())

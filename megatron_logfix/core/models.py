@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Iterable, Iterator
 
 import torch
+import torch.distributed as dist
 
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
@@ -51,3 +52,18 @@ def version_of(tensor: torch.Tensor) -> int | None:
         return tensor._version
     except RuntimeError:
         return None
+
+
+def storage_of(dense: Any) -> Any:
+    return dense.untyped_storage() if hasattr(dense, "untyped_storage") else dense.storage()
+
+
+def is_freed(dense: torch.Tensor) -> bool:
+    """Sharding and offloading take the memory from under a tensor, and reading it would then crash."""
+    return type(dense) in (torch.Tensor, torch.nn.Parameter) and not storage_of(dense).size()
+
+
+def without_padding(parameter: Any, shard: torch.Tensor) -> torch.Tensor:
+    """`shard` is this rank's part of a ZeRO 3 parameter or of its state. Padding is uninitialised memory."""
+    start = dist.get_rank(parameter.ds_process_group) * shard.numel()
+    return shard[: max(0, parameter.ds_numel - start)]

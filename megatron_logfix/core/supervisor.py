@@ -130,10 +130,15 @@ class Supervisor:
             self.trouble.stop = messages.dead_from_the_start(damage, self.saves.loaded)
 
     def _write_batches(self, step: Step, evidence: Evidence) -> str | None:
-        if self.locator and self.reporter.folder:
-            return self.locator.write_batches(step, evidence, self.reporter.folder)  # type: ignore[no-any-return]
-        self.reporter.note("keep_batches needs the locate/ folder, and record_dir or a run that saves")
-        return None
+        if not (self.locator and self.reporter.folder):
+            self.reporter.note("keep_batches needs the locate/ folder, and record_dir or a run that saves")
+            return None
+        name, obstacle = self.locator.write_batches(step, evidence, self.reporter.folder)
+        if obstacle:
+            self.reporter.once(
+                obstacle, f"note: the batch of iteration {step.iteration} was not kept: {obstacle}"
+            )
+        return name  # type: ignore[no-any-return]
 
     def _look_for_one_host(self, origin: Origin) -> None:
         if not origin.alone or not origin.host or origin.rank is None:

@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..core.models import named_parameters
 from .causes import Cause
-from .tensors import address_of, can_be_nonfinite, flaw, storage_of, tensors_in
+from .tensors import address_of, can_be_nonfinite, flaw, memory_of, tensors_in
 
 
 class Ledger:
@@ -24,7 +24,7 @@ class Ledger:
         return known[1] if known else None
 
     def note(self, tensor: torch.Tensor, cause: Cause) -> None:
-        storage = storage_of(tensor)
+        storage = memory_of(tensor)
         self._causes[storage._cdata] = StorageWeakRef(storage), cause
 
     def note_received(self, nest: Any, cause: Cause, keeps_its_own: bool) -> None:

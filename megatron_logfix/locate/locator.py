@@ -43,7 +43,6 @@ class Locator:
         self._needs_peers = False  # learnt when a replay on one rank meets a collective
         self._credit = float(_MOST_REPLAYS)
         self._last_replayed: int | None = None
-        self._said: set[str] = set()
 
     def recorder(self, model: torch.nn.Module) -> Recorder:
         return Recorder(model, self.settings.max_replay_bytes)
@@ -71,8 +70,8 @@ class Locator:
                     origin.note = _failed(repr(error)[:200])
                     deadline.limit_the_exit()
 
-    def write_batches(self, step: Step, evidence: Evidence, folder: Path) -> str | None:
-        """Have one rank write the step's bad micro-batches. Every rank calls it, and gets the file's name."""
+    def write_batches(self, step: Step, evidence: Evidence, folder: Path) -> tuple[str | None, str | None]:
+        """Have one rank write the step's bad micro-batches. All get the file's name, or why there is none."""
         try:
             claim, contents = _bad_batches(step.origin or Origin(), evidence, self.ranks.rank)
         except Exception as error:
@@ -85,14 +84,8 @@ class Locator:
                 name = batch_files.write(Path(folder), step.iteration, contents)
             except Exception as error:
                 reason = repr(error)[:200]
-        name, reason = self.ranks.first((name, reason) if name or reason else None) or (
-            None,
-            "no rank has it",
-        )
-        if reason and reason not in self._said:
-            self._said.add(reason)
-            self.ranks.say(f"note: the batch of iteration {step.iteration} was not kept: {reason}")
-        return name
+        outcome = self.ranks.first((name, reason) if name or reason else None)
+        return outcome or (None, "no rank has it")
 
     def _credit_at(self, step: Step) -> float:
         since = max(0, step.iteration - (self._last_replayed or step.iteration))

@@ -8,9 +8,10 @@ from typing import Any, Iterable
 
 import torch
 
+from ..core.models import is_freed
 from .dispatch import named_arguments, unwatched
 from .inputs import ATOMS, DEEPEST, LONGEST, attributes_of, layout_of
-from .tensors import address_of, is_freed, tensors_in
+from .tensors import address_of, tensors_in
 
 _CONTAINERS = (OrderedDict, dict, list, deque, set)
 # Their objects keep books of their own, or belong to other threads. Half of that must not be undone.

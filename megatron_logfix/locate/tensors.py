@@ -9,6 +9,7 @@ from typing import Any, Callable, Iterator
 
 import torch
 
+from ..core.models import is_freed, storage_of
 from ..core.norm import local_values
 from .inputs import ATOMS, LONGEST, attributes_of, layout_of
 
@@ -55,19 +56,13 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def storage_of(tensor: torch.Tensor) -> Any:
-    values = _dense(tensor)
-    return values.untyped_storage() if hasattr(values, "untyped_storage") else values.storage()
+def memory_of(tensor: torch.Tensor) -> Any:
+    return storage_of(_dense(tensor))
 
 
 def address_of(tensor: torch.Tensor) -> int:
     """The same for all the views of one piece of memory."""
-    return storage_of(tensor)._cdata  # type: ignore[no-any-return]
-
-
-def is_freed(tensor: torch.Tensor) -> bool:
-    """FSDP and its like empty the storage under a live tensor. Reading that would crash the process."""
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not storage_of(tensor).size()
+    return memory_of(tensor)._cdata  # type: ignore[no-any-return]
 
 
 def flaw(tensor: torch.Tensor) -> str | None:

@@ -22,8 +22,8 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.rerun_state_machine import RerunStateMachine
 
 from megatron_logfix import TrainingDiverged, install, uninstall
-from megatron_logfix.adapters.megatron.other_loops import LIMITS
 from megatron_logfix.adapters.megatron.own_check import SWITCHED_OFF
+from megatron_logfix.adapters.megatron_core import LIMITS
 from megatron_logfix.core.ranks import Ranks
 from tests.core_loops.loop import FAULTY, Run, lay_out, lines, nan_on, on_rank
 from tests.counting import counted

@@ -171,7 +171,7 @@ def test_the_traffic_of_locating_at_4096_ranks(tmp_path):
         evidence = Evidence(tape=recorder.take())
         with Traffic() as traffic:
             locator.locate(step, evidence, first_in_a_row=True)
-            assert locator.write_batches(step, evidence, tmp_path)
+            assert locator.write_batches(step, evidence, tmp_path)[0]
     finally:
         dist.destroy_process_group()
     assert (step.origin.rank, step.origin.place) == (7, "data") and 0 < traffic.sent < 4096

@@ -360,7 +360,7 @@ def an_update_in_the_backward_pass_is_not_claimed(setup):
 
 
 def a_loop_that_cannot_be_followed_is_not_claimed(setup):
-    with mock.patch("megatron_logfix.adapters.trainer._SEAMS", ["a_method_that_this_release_lacks"]):
+    with mock.patch("megatron_logfix.adapters.trainer.loop._SEAMS", ["a_method_that_this_release_lacks"]):
         ours = run(setup, 2, PATCH)
     assert len(ours.lines) == 1 and ours.said("is stepping unguarded")
 

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
+
+from ...core.models import without_padding
 
 
 def inner_optimizers(wrapper: Any) -> list[Any]:
@@ -38,9 +39,9 @@ def _stage3_state(wrapper: Any) -> dict[Any, dict[str, torch.Tensor]]:
                     flat[kind] = value
         start = 0
         for parameter in parameters:
-            size = parameter.partition_numel()
-            remaining = parameter.ds_numel - dist.get_rank(parameter.ds_process_group) * size
-            end = start + max(0, min(size, remaining))
-            state[parameter] = {kind: tensor[start:end] for kind, tensor in flat.items()}
-            start += size
+            end = start + parameter.partition_numel()
+            state[parameter] = {
+                kind: without_padding(parameter, whole[start:end]) for kind, whole in flat.items()
+            }
+            start = end
     return state

@@ -1,1 +1,1 @@
-"""Megatron. `loop` wraps a fork's training module; `other_loops` guards any other loop on megatron.core."""
+"""Megatron and its forks. Start with `loop`, which wraps a fork's training module."""

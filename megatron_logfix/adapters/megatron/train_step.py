@@ -110,7 +110,7 @@ class Stepper:
             from ..deepspeed.engine import watch_of
 
             return watch_of(models[0], settings)
-        vars(self.optimizer).get("_logfix_release", nothing)()  # other_loops.py had taken it for its own
+        vars(self.optimizer).get("_logfix_release", nothing)()  # megatron_core.py had taken it over
         return NativeWatch(self.optimizer, models, self.args, ranks, wants_loss=False)
 
     def _call(self, train_step: Any, given: dict[str, Any], forward: Any, during: Overrides) -> Any:

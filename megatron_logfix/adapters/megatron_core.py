@@ -15,16 +15,16 @@ from importlib.machinery import PathFinder
 from types import ModuleType, SimpleNamespace
 from typing import Any, Callable
 
-from ...core.adapter import Loop
-from ...core.hooks import is_capturing
-from ...core.overrides import Overrides
-from ...core.ranks import Ranks
-from ...core.settings import Settings
-from ...core.step import Evidence, unusable
-from ...core.supervisor import Supervisor
-from . import own_check, passes
-from .gradients import parts_of
-from .native import NativeWatch
+from ..core.adapter import Loop
+from ..core.hooks import is_capturing
+from ..core.overrides import Overrides
+from ..core.ranks import Ranks
+from ..core.settings import Settings
+from ..core.step import Evidence, unusable
+from ..core.supervisor import Supervisor
+from .megatron import own_check, passes
+from .megatron.gradients import parts_of
+from .megatron.native import NativeWatch
 
 NAME = "a megatron.core optimizer"
 LIMITS = (
@@ -227,7 +227,7 @@ class _OptimizerGuard:
         loop = Loop(NAME, ranks, self._models, watch.optimizers, splits_model=passes.splits_model(args))
         self._supervisor, self._replays = Supervisor(self._settings, loop), None
         if self._supervisor.locator:
-            from .replay import Replays
+            from .megatron.replay import Replays
 
             self._replays = Replays(self._supervisor, watch, args, mpu, list)
 
