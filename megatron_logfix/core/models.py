@@ -67,3 +67,10 @@ def without_padding(parameter: Any, shard: torch.Tensor) -> torch.Tensor:
     """`shard` is this rank's part of a ZeRO 3 parameter or of its state. Padding is uninitialised memory."""
     start = dist.get_rank(parameter.ds_process_group) * shard.numel()
     return shard[: max(0, parameter.ds_numel - start)]
+
+
+def in_place_of(given: Any, number: float | None) -> Any:
+    """`number` as a tensor if `given` is one, because the framework's code may count on that."""
+    if number is None or not isinstance(given, torch.Tensor):
+        return number
+    return given.new_full(given.shape, number, dtype=torch.float64)

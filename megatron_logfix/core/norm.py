@@ -50,7 +50,7 @@ def sum_of_squares(tensors: Iterable[torch.Tensor], checked: bool = True) -> tor
         if tensor.numel():  # on torch 2.4 and 2.5, CUDA's kernel loses the norms that follow an empty tensor
             kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor)
     totals = [_of_one_kind(group, checked) for group in kinds.values()] or [
-        torch.zeros((), dtype=torch.float64)
+        torch.zeros((), dtype=torch.float64, device="cpu")
     ]
     return sum((total.to(totals[0].device) for total in totals[1:]), totals[0])
 
@@ -139,7 +139,7 @@ def _squares(chunks: Iterable[torch.Tensor], dtype: torch.dtype) -> torch.Tensor
         if whole < len(chunk):
             norms.append(_norm(chunk[whole:], 2, 0, True))
     if not norms:
-        return torch.zeros((), dtype=torch.float64)
+        return torch.zeros((), dtype=torch.float64, device="cpu")
     rows = torch.cat(norms).double()
     return rows.dot(rows)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from numbers import Real
 from typing import Any, Mapping
 
 from torch import Tensor
@@ -30,11 +31,15 @@ class Window:
         self._nonfinite: dict[str, float] = {}
 
     def add(self, step: Step, losses: Mapping[str, Any]) -> None:
+        """Whatever in `losses` is not a single number is passed over."""
         self.last = step
-        kept = dict(losses)
+        kept: dict[str, Any] = {}
         for key, loss in losses.items():
-            if isinstance(loss, Tensor):  # a framework may write its next loss into the same tensor
+            if isinstance(loss, Tensor) and loss.numel() == 1:
+                # A framework may write its next loss into the same tensor.
                 kept[key] = (loss.detach() if loss.requires_grad else loss).clone()
+            elif isinstance(loss, Real):
+                kept[key] = loss
         self._unread.append((step, kept))
         if len(self._unread) >= _MOST_UNREAD:
             self.read()

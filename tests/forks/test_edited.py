@@ -3,6 +3,7 @@
 Each function that takes `training` is for the rig's `before_training`.
 """
 
+import collections
 import functools
 import itertools
 import math
@@ -10,7 +11,9 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+import megatron_logfix
 from repro.rig import STANDIN
 from tests.forks import checks, requeues
 
@@ -125,6 +128,57 @@ def test_a_second_update_in_one_step_is_checked_too(standin):
     result = standin(fault="none", before_training=update_twice)
     (note,) = checks.step_notes(result)
     assert "iteration 4: gradients are nan" in note and checks.nonfinite_tensors(result) == 0
+
+
+def odd_habits(training):
+    """Edits that are made before the patch is installed, so that it calls them."""
+    train_step, training_log = training.train_step, training.training_log
+    totals, not_losses = (
+        collections.defaultdict(int),
+        {"source": "web", "unused": None, "each": torch.ones(3)},
+    )
+
+    def step_with_more(forward_step_func, data_iterator, model, optimizer, *rest):
+        return train_step(forward_step_func, data_iterator, model, optimizer, *rest)
+
+    @functools.wraps(training_log)
+    def log_by_position(losses, given_totals, *rest):
+        assert given_totals is totals and all(losses[key] is not_losses[key] for key in not_losses)
+        return training_log({"lm loss": losses["lm loss"]}, totals, *rest)
+
+    training.train_step, training.training_log = step_with_more, log_by_position
+    megatron_logfix.install()
+    patched = training.training_log
+    training.training_log = lambda losses, _, *rest: patched({**losses, **not_losses}, totals, *rest)
+
+
+def keep_figures_in_tensors(training):
+    setup, training_log = training.setup_model_and_optimizer, training.training_log
+
+    def setup_with_a_tensor_for_a_norm(*args):
+        model, optimizer, scheduler = setup(*args)
+        clip = optimizer.clip_grad_norm
+        optimizer.clip_grad_norm = lambda limit: torch.tensor(clip(limit))
+        return model, optimizer, scheduler
+
+    @functools.wraps(training_log)
+    def log(losses, totals, rate, iteration, scale, memory, skipped, norm, *rest):
+        return training_log(
+            losses, totals, rate, iteration, scale.item(), memory, skipped, norm.item(), *rest
+        )
+
+    training.setup_model_and_optimizer, training.training_log = setup_with_a_tensor_for_a_norm, log
+    megatron_logfix.install()
+    patched = training.training_log
+    training.training_log = lambda *args: patched(*args[:4], torch.tensor(args[4]), *args[5:])
+
+
+@pytest.mark.parametrize("edit", [odd_habits, keep_figures_in_tensors])
+def test_the_forks_functions_get_their_arguments_as_the_loop_passed_them(train, edit):
+    def edited(patched, **settings):
+        return train(STANDIN, "--bf16", patched=False, before_training=edit, **settings)
+
+    checks.bad_step_is_skipped(edited, "forward")
 
 
 def shuffle(training):

@@ -43,7 +43,7 @@ class Fork:
     def run(self, iteration, losses, step, **stale):
         given = dict(loss_dict=losses, total_loss_dict=self.totals, iteration=iteration, loss_scale=None)
         self.log.write(
-            self.training_log,
+            lambda given: self.training_log(**given),
             {**given, "skipped_iter": 0, "grad_norm": None, **stale},
             step,
             SimpleNamespace(log_interval=3),
@@ -72,6 +72,20 @@ def test_a_loss_that_the_fork_adds_up_itself_is_the_mean_of_its_finite_steps(bad
         step = Step(iteration, math.nan, reason="nonfinite") if iteration == bad else Step(iteration, 1.0)
         fork.run(iteration, {"lm loss": torch.tensor(1.0)}, step)
     assert float(fields(fork.lines[0])["router"]) == mean
+
+
+def test_a_total_that_is_no_single_number_is_left_to_the_fork():
+    fork = Fork()
+    training_log = fork.training_log
+
+    def count_tokens(total_loss_dict, **rest):
+        total_loss_dict["tokens"] = total_loss_dict.get("tokens", 0) + torch.ones(4)
+        training_log(total_loss_dict=total_loss_dict, **rest)
+
+    fork.training_log = count_tokens
+    for iteration in (1, 2, 3):
+        fork.run(iteration, {"lm loss": torch.tensor(1.0)}, Step(iteration, 1.0))
+    assert fork.totals["tokens"].tolist() == [3] * 4 and "tokens" not in fields(fork.lines[0])
 
 
 def test_a_stage_with_no_loss_still_counts():

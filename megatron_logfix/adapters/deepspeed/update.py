@@ -9,6 +9,7 @@ import torch
 
 from ...core.adapter import KnownNorm
 from ...core.measure import UNCOUNTED
+from ...core.models import in_place_of
 from ...core.overrides import MissingSeam, Overrides, nothing
 from ...core.ranks import to_floats
 from ...core.step import FRAMEWORK, REQUESTED, Evidence, Step
@@ -50,11 +51,7 @@ class Update:
         assert step and step.grad_norm is not None
         if self._took_zeros_norm and step.loss_scale == 1 and not step.skipped and not step.bad_gradients:
             return  # the engine has the true norm already
-        # Callers expect the type that this release returns.
-        stock, norm = self._engine._global_grad_norm, step.grad_norm
-        if isinstance(stock, torch.Tensor):
-            norm = stock.new_full(stock.shape, norm, dtype=torch.float64)  # type: ignore[assignment]
-        vars(self._engine)["_global_grad_norm"] = norm
+        vars(self._engine)["_global_grad_norm"] = in_place_of(self._engine._global_grad_norm, step.grad_norm)
 
     def discard(self, take_model_step: Callable[[], Any]) -> None:
         """End a replay's step: the engine clears its gradients, and changes nothing else."""

@@ -6,11 +6,13 @@ import math
 import sys
 from collections import Counter
 from dataclasses import replace
+from numbers import Real
 from typing import Any, Callable
 
 import torch
 
 from ...core import line
+from ...core.models import in_place_of
 from ...core.overrides import MissingSeam, Overrides, nothing
 from ...core.step import REQUESTED, Step
 from ...core.supervisor import Supervisor
@@ -60,17 +62,19 @@ class Log:
         step = self._hand_over(given, step)
         due = step.iteration % args.log_interval == 0 or given.get("is_first_iteration")
         self._supervisor, self._totals, self._printed = supervisor, None, False
-        if due or step.skipped or step.counts_as_nan:
+        if tells := (due or step.skipped or step.counts_as_nan):
             window.read()
+        if tells and type(self._forks_totals) is dict:  # we cannot stand in for another kind
             self._totals = _Totals(self._forks_totals, window, step, self._left_out)
             given["total_loss_dict"] = self._totals
         with self._during_call as during:
             for owner, name in self._printers:
                 during.wrap(owner, name, self._print)
-            result = training_log(**given)
+            result = training_log(given)
         if self._totals is not None:
             self._forks_totals.clear()
             self._forks_totals.update(self._totals.items())
+        if tells:
             self._send_totals(step, args)
         if due and not self._printed and supervisor:
             supervisor.reporter.note(LINE_NOT_SEEN)
@@ -104,11 +108,12 @@ class Log:
         self._window.add(step, losses)
         given["skipped_iter"] = int(step.skipped)
         if given["skipped_iter"]:  # the forks then call tensor methods on each loss
-            given["loss_dict"] = {key: torch.as_tensor(loss) for key, loss in losses.items()}
+            numbers = {key: torch.as_tensor(loss) for key, loss in losses.items() if isinstance(loss, Real)}
+            given["loss_dict"] = {**losses, **numbers}
         if "grad_norm" in given:
-            given["grad_norm"] = step.grad_norm
+            given["grad_norm"] = in_place_of(given["grad_norm"], step.grad_norm)
         if given["loss_scale"] is not None:
-            given["loss_scale"] = step.loss_scale
+            given["loss_scale"] = in_place_of(given["loss_scale"], step.loss_scale)
         return step
 
     def _send_totals(self, step: Step, args: Any) -> None:
@@ -139,7 +144,7 @@ class _Totals(dict):  # type: ignore[type-arg]
         super().__init__(totals)
         self._window, self._left_out, self._ours = window, left_out, window.losses
         self._on_bad_step = step.skipped or step.counts_as_nan
-        others = (key for key, total in totals.items() if torch.is_tensor(total) and key not in self._ours)
+        others = (key for key, total in totals.items() if self._is_another_loss(key, total))
         self._before = {key: totals[key].clone() for key in others} if self._on_bad_step else {}
         self._sums: dict[str, tuple[torch.Tensor, int]] = {}
 
@@ -152,7 +157,7 @@ class _Totals(dict):  # type: ignore[type-arg]
         return total
 
     def __setitem__(self, key: str, total: Any) -> None:
-        if torch.is_tensor(total) and key not in self._ours and key not in self._sums:
+        if self._is_another_loss(key, total) and key not in self._sums:
             if self._on_bad_step and not total.isfinite().all():
                 total = self._before.get(key, torch.zeros_like(total))
                 self._left_out[key] += 1
@@ -164,3 +169,6 @@ class _Totals(dict):  # type: ignore[type-arg]
         return {
             key: float(total) / steps if steps > 0 else math.nan for key, (total, steps) in self._sums.items()
         }
+
+    def _is_another_loss(self, key: str, total: Any) -> bool:
+        return torch.is_tensor(total) and total.numel() == 1 and key not in self._ours

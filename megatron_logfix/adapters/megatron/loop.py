@@ -42,9 +42,11 @@ class _Fork:
         self.training, self.settings, self.overrides = training, settings, overrides
         self.step_names = _argument_names(training, "train_step", "data_iterator", "model", "optimizer")
         self.save_names = _argument_names(training, "save_checkpoint", "iteration")
-        if "neox_args" not in self.step_names:
+        takes = inspect.signature(training.train_step).parameters
+        self.is_neox = "neox_args" in takes
+        if not self.is_neox:
             require(training, "get_args")
-        if "forward_step_func" not in self.step_names:
+        if "forward_step_func" not in takes:
             require(training, "forward_step")
         self.log: Log | None = None
         if not str(inspect.signature(training.training_log)).startswith("(*"):  # as some wrappers leave it
@@ -67,12 +69,12 @@ class _Fork:
         if self.stepper:
             self.stepper.supervisor.stopper.end_job()
         elif self.settings.skip:
-            neox = "neox_args" in self.step_names
-            self._fail_again((named.get("neox_args") or positional[0]) if neox else self.training.get_args())
+            args = (named.get("neox_args") or positional[0]) if self.is_neox else self.training.get_args()
+            self._fail_again(args)
         return result
 
     def train_step(self, original: Callable[..., Any], *positional: Any, **named: Any) -> Any:
-        given = dict(zip(self.step_names, positional), **named)
+        call, given = _by_name(original, self.step_names, positional, named)
         if self.stepper is None or self.stepper.optimizer is not given["optimizer"]:
             args = given.get("neox_args") or self.training.get_args()
             last_speaks = self.log.last_rank_prints if self.log else True
@@ -81,16 +83,16 @@ class _Fork:
         elif self.unlogged:
             self.stepper.supervisor.reporter.note(LOG_NOT_CALLED)
             self.stepper.supervisor.stopper.stop_if_due()
-        result, self.unlogged = self.stepper.run(original, given)
+        result, self.unlogged = self.stepper.run(call, given)
         return result
 
     def training_log(self, original: Callable[..., Any], *positional: Any, **named: Any) -> Any:
         assert self.log
-        given = dict(zip(self.log_names, positional), **named)
+        call, given = _by_name(original, self.log_names, positional, named)
         step, self.unlogged = self.unlogged, None
         args = given.get("neox_args") or self.training.get_args()
         supervisor = self.stepper.supervisor if self.stepper else None
-        result = self.log.write(original, given, step, args, supervisor)
+        result = self.log.write(call, given, step, args, supervisor)
         if supervisor and supervisor.trouble:
             if given["iteration"] == getattr(args, "train_iters", None):
                 supervisor.end_of_run()
@@ -133,8 +135,21 @@ class _Fork:
 
 
 def _argument_names(module: ModuleType, function: str, *needed: str) -> list[str]:
-    names = list(inspect.signature(getattr(module, function)).parameters)
+    """Those that can be passed by position."""
+    parameters = inspect.signature(getattr(module, function)).parameters
     for name in needed:
-        if name not in names:
+        if name not in parameters:
             raise MissingSeam(f"the argument `{name}` of {module.__name__}.{function}")
-    return names
+    return [name for name, parameter in parameters.items() if parameter.kind < parameter.VAR_POSITIONAL]
+
+
+def _by_name(
+    function: Callable[..., Any], names: list[str], positional: tuple[Any, ...], named: dict[str, Any]
+) -> tuple[Callable[[dict[str, Any]], Any], dict[str, Any]]:
+    """`call` and the arguments by name. `call(given)` passes each on as it came, by position or by name."""
+
+    def call(given: dict[str, Any]) -> Any:
+        by_position = map(given.get, names[: len(positional)])
+        return function(*by_position, *positional[len(names) :], **{name: given[name] for name in named})
+
+    return call, dict(zip(names, positional), **named)

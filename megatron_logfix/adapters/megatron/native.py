@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any, Callable, Sequence
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core.adapter import KnownNorm, Scale
+from ...core.models import in_place_of
 from ...core.overrides import MissingSeam, Overrides, cannot_hold_back, require
 from ...core.ranks import Ranks
 from ...core.step import FRAMEWORK, Evidence, Step
@@ -30,7 +30,7 @@ class NativeWatch:
     runs_the_schedule = False
 
     def __init__(
-        self, optimizer: Any, models: Sequence[torch.nn.Module], args: Any, ranks: Ranks, wants_loss: bool
+        self, optimizer: Any, models: Sequence[nn.Module], args: Any, ranks: Ranks, wants_loss: bool
     ) -> None:
         """`wants_loss` is for a loop that is no fork's: with no log line to wait for, each step reads it."""
         require(optimizer, "step", "get_loss_scale")
@@ -106,8 +106,11 @@ class NativeWatch:
         if not applied:
             step.reason = step.reason or FRAMEWORK
         applied = step.reason is None
-        forks_is_true = isinstance(forks_norm, Tensor) and applied and not self._scale.exponent
-        return (applied, forks_norm if forks_is_true else step.grad_norm, *rest)
+        if not isinstance(forks_norm, Tensor):
+            return (applied, step.grad_norm, *rest)
+        if not applied or self._scale.exponent:  # in the fork's own dtype, which it may reduce over ranks
+            forks_norm = in_place_of(forks_norm, step.grad_norm).to(forks_norm.dtype)
+        return (applied, forks_norm, *rest)
 
     def _find_seams(self) -> list[tuple[Any, str, Callable[..., Any]]]:
         """The calls that the fork makes within its optimizer's step, each with our wrapper for it."""

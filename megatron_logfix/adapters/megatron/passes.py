@@ -39,6 +39,7 @@ def forward(
     evidence: Evidence,
     audit: ScaleAudit | None,
     forward_step: Callable[..., Any],
+    /,
     data_iterator: Any,
     *args: Any,
     **kwargs: Any,
@@ -55,7 +56,7 @@ def forward(
 
 
 def _loss(
-    evidence: Evidence, audit: ScaleAudit | None, loss_func: Callable[..., Any], *args: Any, **kwargs: Any
+    evidence: Evidence, audit: ScaleAudit | None, loss_func: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     result = loss_func(*args, **kwargs)
     if not isinstance(result, (tuple, list)) or not isinstance(result[0], Tensor):

@@ -63,7 +63,7 @@ class Replays:
         return [*self.wrappers, *self._loop_state(), *self._watch.state(), *_loss_trackers()]
 
     def _rerun(self, run: Callable[..., Any], tape: LoaderTape) -> None:
-        def forward(forward_step: Callable[..., Any], data_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        def forward(forward_step: Any, /, data_iterator: Any, *args: Any, **kwargs: Any) -> Any:
             result = passes.forward(Evidence(tape=tape), None, forward_step, data_iterator, *args, **kwargs)
             if callable(result[1]) and not self._ends_the_pipeline((forward_step, args, kwargs)):
                 tape.produced(result[0])

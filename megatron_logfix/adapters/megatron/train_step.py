@@ -9,7 +9,7 @@ from typing import Any, Callable
 import torch
 
 from ...core.adapter import Loop
-from ...core.models import is_engine
+from ...core.models import in_place_of, is_engine
 from ...core.overrides import Overrides, nothing, require
 from ...core.ranks import Ranks
 from ...core.saves import Checkpoint
@@ -102,7 +102,7 @@ class Stepper:
         if not self.has_engine:  # the fork passes on what its optimizer said, which was true
             return result, step
         if len(result) == 4:  # these forks return a constant flag and no norm
-            return (result[0], int(step.skipped), step.grad_norm, result[3]), step
+            return (result[0], int(step.skipped), in_place_of(result[2], step.grad_norm), result[3]), step
         return (result[0], int(step.skipped), *result[2:]), step
 
     def _new_watch(self, models: list[Any], ranks: Ranks, settings: Settings) -> Watch:
@@ -116,11 +116,11 @@ class Stepper:
     def _call(self, train_step: Any, given: dict[str, Any], forward: Any, during: Overrides) -> Any:
         """Run the fork's step, with `forward` around each call of its `forward_step`."""
         if self._watch.runs_the_schedule:
-            return train_step(**given)
+            return train_step(given)
         if "forward_step_func" in given:
-            return train_step(**{**given, "forward_step_func": partial(forward, given["forward_step_func"])})
+            return train_step({**given, "forward_step_func": partial(forward, given["forward_step_func"])})
         during.wrap(self.training, "forward_step", forward)
-        return train_step(**given)
+        return train_step(given)
 
     def _clip_qk_unless_skipped(self, clip_qk: Callable[..., Any], model: Any, **kwargs: Any) -> Any:
         """It rescales weights after the update, by logits that a bad step has spoilt."""
