@@ -99,3 +99,11 @@ def test_a_bad_scale_is_named(scale):
 def test_parameters_are_not_taken_for_gradients():
     with pytest.raises(TypeError, match="Parameter"):
         grad_norm(torch.nn.Linear(2, 2).parameters())
+
+
+@pytest.mark.skipif(not hasattr(torch, "set_default_device"), reason="needs torch 2.0")
+@pytest.mark.parametrize("sizes, expected", [([], 0), ([2**14], 128)])
+def test_the_default_device_plays_no_part(sizes, expected):
+    gradients = [torch.ones(size) for size in sizes]
+    with torch.device("meta"):
+        assert grad_norm(gradients).item() == pytest.approx(expected)

@@ -112,7 +112,8 @@ class _OptimizerGuard:
 
     def run_schedule(self, schedule: Callable[..., Any], given: dict[str, Any]) -> Any:
         def run(forward: Callable[..., Any]) -> Any:
-            return schedule(**{**given, "forward_step_func": partial(forward, given["forward_step_func"])})
+            forward_step = passes.StandIn(given["forward_step_func"], forward)
+            return schedule(**{**given, "forward_step_func": forward_step})
 
         def rerun(forward: Callable[..., Any], during: Overrides) -> None:
             for model in self._models:

@@ -5,6 +5,7 @@ Each function that takes `training` is for the rig's `before_training`.
 
 import collections
 import functools
+import inspect
 import itertools
 import math
 import sys
@@ -133,10 +134,8 @@ def test_a_second_update_in_one_step_is_checked_too(standin):
 def odd_habits(training):
     """Edits that are made before the patch is installed, so that it calls them."""
     train_step, training_log = training.train_step, training.training_log
-    totals, not_losses = (
-        collections.defaultdict(int),
-        {"source": "web", "unused": None, "each": torch.ones(3)},
-    )
+    totals = collections.defaultdict(int)
+    not_losses = {"source": "web", "unused": None, "each": torch.ones(3)}
 
     def step_with_more(forward_step_func, data_iterator, model, optimizer, *rest):
         return train_step(forward_step_func, data_iterator, model, optimizer, *rest)
@@ -179,6 +178,63 @@ def test_the_forks_functions_get_their_arguments_as_the_loop_passed_them(train, 
         return train(STANDIN, "--bf16", patched=False, before_training=edit, **settings)
 
     checks.bad_step_is_skipped(edited, "forward")
+
+
+def look_into_the_functions(training):
+    """Some schedules pass an argument only if `forward_step` takes it, or take the mask out of the loss."""
+    schedule = training.get_forward_backward_func()
+
+    def inquisitive(forward_step_func, **rest):
+        def forward(*args):
+            output, loss_func = forward_step_func(*args)
+            assert isinstance(loss_func, functools.partial) and torch.is_tensor(loss_func.args[0])
+            assert loss_func.func.__name__ == "loss_func"
+            return output, loss_func
+
+        assert list(inspect.signature(forward_step_func).parameters) == ["data_iterator", "model"]
+        assert forward_step_func.__name__ == "forward_step"
+        return schedule(forward_step_func=forward, **rest)
+
+    training.get_forward_backward_func = lambda: inquisitive
+
+
+def test_a_schedule_may_look_into_the_functions_that_it_is_given(train):
+    edited = checks.set_up(train, STANDIN, before_training=look_into_the_functions)
+    assert "the loss function" in checks.step_notes(checks.bad_step_is_skipped(edited, "mask"))[0]
+
+
+def stop_clipping_after_the_first_step(training):
+    training_log = training.training_log
+
+    def log(*args):
+        args[-1].clip_grad = 0
+        return training_log(*args)
+
+    training.training_log = log
+
+
+def test_a_fork_may_stop_clipping(train):
+    edited = checks.set_up(train, STANDIN, before_training=stop_clipping_after_the_first_step)
+    checks.bad_step_is_skipped(edited, "grad-nan")
+
+
+def change_the_scale_in_place(training):
+    scaler = sys.modules["megatron.grad_scaler"].DynamicGradScaler
+    update = scaler.update
+
+    def update_in_place(self, found_inf):
+        scale = self._scale
+        update(self, found_inf)
+        self._scale = scale.copy_(self._scale)
+
+    scaler.update = update_in_place
+
+
+def test_a_scale_that_is_changed_in_place_is_followed(standin):
+    usual = standin("--fp16", fault="none")
+    edited = standin("--fp16", fault="none", before_training=change_the_scale_in_place)
+    scales = [checks.logged(usual, iteration, "loss scale") for iteration in usual.steps]
+    assert len(set(scales)) > 2 and scales == [checks.logged(edited, i, "loss scale") for i in edited.steps]
 
 
 def shuffle(training):

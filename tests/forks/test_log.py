@@ -1,5 +1,6 @@
 """The corrected line and totals, around a `training_log` with the forks' habits."""
 
+import logging
 import math
 from types import SimpleNamespace
 
@@ -86,6 +87,23 @@ def test_a_total_that_is_no_single_number_is_left_to_the_fork():
     for iteration in (1, 2, 3):
         fork.run(iteration, {"lm loss": torch.tensor(1.0)}, Step(iteration, 1.0))
     assert fork.totals["tokens"].tolist() == [3] * 4 and "tokens" not in fields(fork.lines[0])
+
+
+@pytest.mark.parametrize("lazily", [False, True])
+def test_a_logger_keeps_its_prefix(caplog, lazily):
+    fork, logger = Fork(), logging.getLogger("fork")
+    fork.log = Log(SimpleNamespace(log=logger))
+    form = f" iteration %d | done: 5%% | grad norm: %.3f | {COUNTERS}"
+
+    def training_log(iteration, **rest):
+        logger.info(*((form, iteration, 7) if lazily else [form % (iteration, 7)]))
+
+    fork.training_log = training_log
+    with caplog.at_level(logging.INFO, "fork"):
+        fork.run(3, {"lm loss": 2.0}, Step(3, 1.0))
+    (record,) = caplog.records
+    assert (record.funcName, record.filename) == ("training_log", "test_log.py")
+    assert record.message.startswith(" iteration 3 | done: 5% | lm loss: 2.000000E+00 | grad norm: 1.000 |")
 
 
 def test_a_stage_with_no_loss_still_counts():

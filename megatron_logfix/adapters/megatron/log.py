@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import sys
 from collections import Counter
@@ -84,6 +85,10 @@ class Log:
         return result
 
     def _print(self, printer: Callable[..., Any], text: Any = "", *args: Any, **kwargs: Any) -> Any:
+        if isinstance(getattr(printer, "__self__", None), logging.Logger):
+            kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1  # its prefix may name the caller
+            if args and line.is_log_line(text):
+                text, args = logging.LogRecord("", 0, "", 0, text, args, None).getMessage(), ()
         if line.is_log_line(text) and not self._printed:
             self._printed, supervisor = True, self._supervisor
             text = line.corrected(text, self._window, self._totals.other_losses if self._totals else {})

@@ -46,7 +46,7 @@ class NativeWatch:
         self._links = [part for part in parts if hasattr(part, "get_grad_norm")] if len(parts) > 1 else []
         self._seams, self._during_update = self._find_seams(), Overrides()
         self._scaler: Any = next((getattr(part, "grad_scaler", None) for part in self._gradients.parts), None)
-        self._scale_tensor: Any = None
+        self._scale_read: tuple[Any, Any] = None, None  # the tensor that was read last, and its version
         self._scale = Scale()
         if (minimum := getattr(self._scaler, "min_scale", None)) is not None:
             self._scale = Scale(dynamic=True, minimum=float(minimum))
@@ -56,6 +56,7 @@ class NativeWatch:
         # Whether a healthy step needs our all-reduce. None until the first step has asked all ranks.
         self._reduces = True if wants_loss or getattr(args, "tensor_model_parallel_size", 1) > 1 else None
         self._step: Step | None = None
+        self._has_clipped = False  # once we have seen how the fork clips, a step without that is unclipped
 
     def optimizers(self) -> list[Any]:
         return [part.optimizer for part in self._gradients.parts if part.optimizer is not None]
@@ -68,8 +69,8 @@ class NativeWatch:
         if self._graphed and supervisor.settings.skip:
             raise cannot_hold_back("--optimizer-cuda-graph")
         self._supervisor, self._iteration, self._evidence, self._step = supervisor, iteration, evidence, None
-        if self._scaler and (scale := self._optimizer.get_loss_scale()) is not self._scale_tensor:
-            self._scale_tensor, self._scale.value = scale, float(scale)  # a host read, when the scale changes
+        if self._scaler:
+            self._read_scale()
         self.audit = self._audit if self._audits and self._audit.is_due(self._scale.value) else None
 
     def outcome(self) -> tuple[Step | None, str | None]:
@@ -112,6 +113,13 @@ class NativeWatch:
             forks_norm = in_place_of(forks_norm, step.grad_norm).to(forks_norm.dtype)
         return (applied, forks_norm, *rest)
 
+    def _read_scale(self) -> None:
+        """It takes a host read, so it is done only when the scale has changed."""
+        scale = self._optimizer.get_loss_scale()
+        version = getattr(scale, "_version", None)
+        if scale is not self._scale_read[0] or version != self._scale_read[1]:
+            self._scale_read, self._scale.value = (scale, version), float(scale)
+
     def _find_seams(self) -> list[tuple[Any, str, Callable[..., Any]]]:
         """The calls that the fork makes within its optimizer's step, each with our wrapper for it."""
         optimizer = self._optimizer
@@ -151,13 +159,15 @@ class NativeWatch:
     def _verdict(self) -> Step:
         if self._step is None and self._links and len(self._link_norms) == len(self._links):
             self.decide(math.sqrt(sum(float(norm or 0) ** 2 for norm in self._link_norms)))
-        if self._step is None and (getattr(self._args, "clip_grad", 0) or 0) > 0:
+        clips = (getattr(self._args, "clip_grad", 0) or 0) > 0
+        if self._step is None and clips and not self._has_clipped:
             raise MissingSeam(f"a call of {type(self._optimizer).__name__}.clip_grad_norm before the update")
         return self._step or self.decide(None)
 
     def decide(self, forks_norm: Any) -> Step:
         gradients, known = self._gradients, None
         if forks_norm is not None:
+            self._has_clipped = True
             if self._reduces is None:
                 self._reduces = self._supervisor.ranks.total([len(gradients.unseen())])[0] > 0
             # Replicas may round the norm differently, and must still agree on whether to skip a spike.

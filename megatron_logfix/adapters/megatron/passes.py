@@ -35,6 +35,24 @@ def samples_of(mpu: Any, consumed: int, size: int, micro_batch: int) -> tuple[in
     return first, first + size - 1
 
 
+class StandIn:
+    """Sends a function's calls to `wrapper(function, ...)`, and is that function in all else.
+
+    Some schedules go by the signature of `forward_step`, or take the mask from the loss function's `args`.
+    """
+
+    def __init__(self, function: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+        self.__wrapped__, self._wrapper = function, wrapper
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self.__wrapped__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    __class__ = property(lambda self: type(self.__wrapped__))  # type: ignore[assignment]
+
+
 def forward(
     evidence: Evidence,
     audit: ScaleAudit | None,
@@ -44,12 +62,12 @@ def forward(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Stands in for the loop's `forward_step`."""
+    """One call of the loop's `forward_step`."""
     if evidence.tape:
         data_iterator = evidence.tape.feed(data_iterator, (forward_step, args, kwargs))
     output, second, *rest = result = forward_step(data_iterator, *args, **kwargs)
     if callable(second):
-        return (output, partial(_loss, evidence, audit, second), *rest)
+        return (output, StandIn(second, partial(_loss, evidence, audit)), *rest)
     if second is not None and isinstance(output, Tensor):  # GPT-NeoX returns the loss itself, and metrics
         evidence.saw(output)
     return result

@@ -118,8 +118,9 @@ class Stepper:
         if self._watch.runs_the_schedule:
             return train_step(given)
         if "forward_step_func" in given:
-            return train_step({**given, "forward_step_func": partial(forward, given["forward_step_func"])})
-        during.wrap(self.training, "forward_step", forward)
+            given = {**given, "forward_step_func": passes.StandIn(given["forward_step_func"], forward)}
+        else:
+            during.set(self.training, "forward_step", passes.StandIn(self.training.forward_step, forward))
         return train_step(given)
 
     def _clip_qk_unless_skipped(self, clip_qk: Callable[..., Any], model: Any, **kwargs: Any) -> Any:
