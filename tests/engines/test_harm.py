@@ -118,6 +118,40 @@ def test_an_adversarial_pass_is_not_counted_as_a_micro_batch():
     assert "(rank 0, micro-batch 1); it arose in the loss function" in steps_in(lines)[0]
 
 
+@on("0.16.9")
+def test_an_optimizer_that_replaces_the_first_is_guarded_in_its_turn():
+    def run(case, factors):
+        engine = Setup(case).engine
+        for step, factor in enumerate(factors):
+            if step == 1:
+                getattr(engine.optimizer, "destroy", list)()
+                engine._configure_optimizer(torch.optim.AdamW(engine.module.parameters(), 0.1), None)
+            x, y = batch(0, case.dtype)
+            engine.backward(mse(engine(x), y) * factor)
+            engine.step()
+        return weights_of(*engine.module.parameters())
+
+    for case in [Case("fp32", 0), Case("bf16", 2)]:
+        expected = run(case, [1, 1, 1])
+        with patched():
+            assert run(case, [1, 1, math.nan, 1]) == expected
+
+
+@story
+def test_a_wrapper_that_is_put_around_the_optimizer_later_is_seen_through():
+    class Wrapper:
+        def __getattr__(self, name):
+            return getattr(zero, name)
+
+    with patched():
+        setup = Setup(Case("bf16", 2))
+        setup.train(0)
+        zero, setup.engine.optimizer = setup.engine.optimizer, Wrapper()
+        before = weights_of(*setup.engine.module.parameters())
+        setup.train(1, "nan")
+        assert weights_of(*setup.engine.module.parameters()) == before
+
+
 def muon_engine(zero):
     config = {**config_of(Case("bf16", zero)), "optimizer": {"type": "Muon", "params": {"torch_adam": True}}}
     config["zero_optimization"]["reduce_scatter"] = False

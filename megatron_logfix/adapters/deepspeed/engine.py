@@ -49,14 +49,21 @@ def watch_of(engine: Any, settings: Settings) -> EngineWatch:
     if watch is None or watch.engine is not engine:  # a shallow copy of an engine has its original's watch
         watch = vars(engine)[_WATCH] = EngineWatch(engine, settings)
         _watched.add(engine)
+    elif not _is_or_wraps(engine.optimizer, watch.gradients.optimizer):
+        watch.close()
+        watch.take_optimizer()
     return watch
+
+
+def _is_or_wraps(optimizer: Any, known: Any) -> bool:
+    return optimizer is known or optimizer.param_groups is known.param_groups
 
 
 def _through_watch(original: Any, method: Any, settings: Settings) -> Any:
     @wraps(original)
     def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         watch = self.__dict__.get(_WATCH)
-        if watch is None or watch.engine is not self:
+        if watch is None or watch.engine is not self or watch.gradients.optimizer is not self.optimizer:
             if not hasattr(self.optimizer, "step"):  # an engine for inference, such as a reference model
                 return original(self, *args, **kwargs)
             watch = watch_of(self, settings)
@@ -83,25 +90,29 @@ class EngineWatch:
 
     def __init__(self, engine: Any, settings: Settings) -> None:
         self.engine = engine
-        self.gradients = gradients = EngineGradients(engine)
-        self.scale = EngineScale(engine, gradients.ranks)
+        self.replays: Any = None
+        self._at_exit = Overrides()
+        self.take_optimizer()
+        gradients = self.gradients
         self.runs_the_schedule = hasattr(type(engine), "train_batch")
-        self.shards_weights = gradients.zero_3
         loop = Loop("a DeepSpeed engine", gradients.ranks, [engine.module], self.optimizers)
         loop.splits_model = gradients.ranks.size > gradients.replicas
         self.supervisor = Supervisor(settings, loop)
         self.evidence = Evidence()
-        self.replays = None
         if self.supervisor.locator:
             from .replay import Replays
 
             self.replays = Replays(self)
-        self._out_of_reach = gradients.out_of_reach()
         self._update: Update | None = None
         self._led = False  # whether another loop leads the present step
         self._led_iteration = 0
         self._begun = self._discarding = False
-        self._at_exit = Overrides()
+
+    def take_optimizer(self) -> None:
+        """The engine's present one. A loop may give it another for a new phase of training."""
+        self.gradients = gradients = EngineGradients(self.engine)
+        self.scale = EngineScale(self.engine, gradients.ranks)
+        self.shards_weights, self._out_of_reach = gradients.zero_3, gradients.out_of_reach()
         self._averaging = AveragingAudit(gradients)
 
     def close(self) -> None:
