@@ -135,9 +135,8 @@ class Supervisor:
             return None
         name, obstacle = self.locator.write_batches(step, evidence, self.reporter.folder)
         if obstacle:
-            self.reporter.once(
-                obstacle, f"note: the batch of iteration {step.iteration} was not kept: {obstacle}"
-            )
+            text = f"note: the batch of iteration {step.iteration} was not kept: {obstacle}"
+            self.reporter.once(obstacle, text)
         return name  # type: ignore[no-any-return]
 
     def _look_for_one_host(self, origin: Origin) -> None:

@@ -89,6 +89,23 @@ def test_a_total_that_is_no_single_number_is_left_to_the_fork():
     assert fork.totals["tokens"].tolist() == [3] * 4 and "tokens" not in fields(fork.lines[0])
 
 
+def test_totals_may_be_floats_and_a_logger_may_have_its_own_info():
+    class Logger(logging.Logger):
+        def info(self, text):
+            fork.lines.append(text)
+
+    def training_log(loss_dict, total_loss_dict, skipped_iter, **rest):
+        totals = total_loss_dict
+        totals["advanced iterations"] = totals.get("advanced iterations", 0) + 1 - skipped_iter
+        totals["lm loss"] = totals.get("lm loss", 0) + float(loss_dict["lm loss"])
+        logger.info(f" iteration | lm loss: {totals['lm loss']:.1f} | {COUNTERS}")
+
+    fork, logger = Fork(), Logger("fork")
+    fork.log, fork.training_log = Log(SimpleNamespace(log=logger)), training_log
+    fork.run(3, {"lm loss": 2.0}, Step(3, math.nan, reason="nonfinite"))
+    assert fields(fork.lines[0])["number of nan iterations"] == "1"
+
+
 @pytest.mark.parametrize("lazily", [False, True])
 def test_a_logger_keeps_its_prefix(caplog, lazily):
     fork, logger = Fork(), logging.getLogger("fork")

@@ -47,6 +47,7 @@ class Log:
         # These belong to one call of `training_log`.
         self._during_call, self._printed = Overrides(), False
         self._totals: _Totals | None = None
+        self._supervisor: Supervisor | None = None
 
     def write(
         self,
@@ -85,7 +86,7 @@ class Log:
         return result
 
     def _print(self, printer: Callable[..., Any], text: Any = "", *args: Any, **kwargs: Any) -> Any:
-        if isinstance(getattr(printer, "__self__", None), logging.Logger):
+        if getattr(printer, "__func__", None) is logging.Logger.info:
             kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1  # its prefix may name the caller
             if args and line.is_log_line(text):
                 text, args = logging.LogRecord("", 0, "", 0, text, args, None).getMessage(), ()
@@ -158,7 +159,7 @@ class _Totals(dict):  # type: ignore[type-arg]
         if key in _NAN_KEYS:
             return window.nan
         if key in self._ours and _ADVANCED in self and (window.nan or window.skipped):
-            return torch.tensor([self._ours[key] * max(1, self[_ADVANCED])], device=total.device)
+            return in_place_of(total, self._ours[key] * max(1, self[_ADVANCED]))
         return total
 
     def __setitem__(self, key: str, total: Any) -> None:
