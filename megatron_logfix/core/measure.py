@@ -28,7 +28,7 @@ def measure(
         theirs, loss, loss_scale = float(known.value) / scale.value**scale.exponent, None, scale.value
     else:
         theirs, loss, loss_scale = _reduce(ranks, {UNCOUNTED: known.unseen}, losses, scale, known.value)
-    if theirs < LARGEST_NORM:
+    if not unusable(theirs):
         return theirs, loss, loss_scale
     # An inf may be the framework's float32 overflowing, and some report one sentinel for NaN and inf alike.
     ours, loss, loss_scale = _reduce(ranks, gradients.shares(), losses, scale)

@@ -36,7 +36,7 @@ def nothing(*args: Any, **kwargs: Any) -> None:
 
 
 class Overrides:
-    """Undone in reverse order, by `undo()` or at the end of a `with` block. It can then be used again."""
+    """Undone in reverse order, by `undo()` or at the end of a `with` block."""
 
     def __init__(self) -> None:
         self._undo: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
@@ -77,7 +77,7 @@ class Overrides:
     def on_undo(self, action: Callable[..., Any], *args: Any) -> None:
         self._undo.append((action, args))
 
-    def undo(self, *exception: object) -> None:
+    def undo(self) -> None:
         while self._undo:
             action, args = self._undo.pop()
             action(*args)
@@ -85,7 +85,8 @@ class Overrides:
     def __enter__(self) -> Overrides:
         return self
 
-    __exit__ = undo
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
 
 
 def _rebind(old: Any, new: Any) -> None:

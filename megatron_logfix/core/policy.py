@@ -6,7 +6,7 @@ from collections import deque
 
 from .settings import Settings
 from .spikes import Spikes
-from .step import FRAMEWORK, LARGEST_NORM, NONFINITE, REQUESTED, SPIKE, TOO_LARGE, Step
+from .step import FRAMEWORK, NONFINITE, REQUESTED, SPIKE, TOO_LARGE, Step
 
 _BAD_AT_THE_END = 3  # this many skips in a row, as the last steps of a run, are not put down to chance
 
@@ -36,8 +36,8 @@ class Policy:
         settings = self.settings
         if settings.skip_steps and any(step.iteration in steps for steps in settings.skip_steps):
             step.reason = REQUESTED
-        elif (norm := step.grad_norm or 0.0) < LARGEST_NORM:
-            step.usual_norm = self._spikes.observe(norm)
+        elif not step.bad_gradients:
+            step.usual_norm = self._spikes.observe(step.grad_norm or 0.0)
             if step.usual_norm and settings.skip_spikes:
                 step.reason = SPIKE
         elif settings.skip:
@@ -47,7 +47,7 @@ class Policy:
 
     def count(self, step: Step) -> None:
         self._steps += 1
-        if step.reason is None:
+        if not step.skipped:
             self.streak, self.first_bad, self.has_updated = 0, None, True
         elif step.counts_towards_stop and self.settings.skip:
             self.streak += 1

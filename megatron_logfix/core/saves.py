@@ -67,8 +67,7 @@ class Saves:
         if self._unproven:
             self.last_good, self._unproven = self._unproven[-1], []
         self.last_update, self.first_bad = step.iteration, None
-        if self._put_off:
-            self.delete_old()
+        self.delete_old()
 
     def delete_once_proven(self, delete: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         """Put off a save's deletion of older checkpoints, since the last update may have ruined its weights.

@@ -57,12 +57,6 @@ class Step:
     origin: Origin | None = None
 
     @property
-    def healthy(self) -> bool:
-        """Applied, with a usable norm that is no spike, and with no sign of a non-finite loss."""
-        is_usual = self.reason is None and self.usual_norm is None
-        return is_usual and (self.grad_norm or 0) < LARGEST_NORM and math.isfinite(self.loss or 0)
-
-    @property
     def skipped(self) -> bool:
         return self.reason is not None
 

@@ -16,7 +16,7 @@ from .policy import Policy
 from .reporter import Reporter
 from .saves import Checkpoint, Saves
 from .settings import Settings
-from .step import LARGEST_NORM, REQUESTED, Evidence, Origin, Step
+from .step import REQUESTED, Evidence, Origin, Step
 from .stopping import Stopper, Trouble
 from .witnesses import hear_witnesses, judge_gradients
 
@@ -65,7 +65,7 @@ class Supervisor:
         norm, loss, loss_scale = measure(self.ranks, gradients, losses, scale, known)
         step = Step(iteration, norm, loss_scale, None, loss, scale.dynamic, loss_scale <= scale.minimum)
         self.policy.judge(step)
-        if not norm < LARGEST_NORM and not step.routine:  # now, because the framework is about to clear them
+        if step.bad_gradients and not step.routine:  # now, because the framework is about to clear them
             evidence.parameters = judge_gradients(gradients, self.models, norm)
         Policy.updating, self.last_step = True, step
         return step
@@ -73,15 +73,16 @@ class Supervisor:
     def conclude(self, step: Step, evidence: Evidence, fatal: str | None = None) -> None:
         """`fatal` is the framework's own reason to end the run, if it has one."""
         Policy.updating = False
-        first_update, healthy = not self.policy.has_updated, step.healthy
+        first_update = not self.policy.has_updated
         self.policy.count(step)
-        if healthy or not (step.skipped or step.bad_gradients):
+        if not step.skipped and not step.bad_gradients:
             if first_update or (self.trouble and self.trouble.stopped):
                 self.reporter.clear_earlier_stop(step.iteration)
             self.saves.passed(step)
             self.trouble = None
-        if not healthy:
-            self._attend_to(step, evidence, fatal)
+            if not step.nonfinite_loss and not step.usual_norm:
+                return
+        self._attend_to(step, evidence, fatal)
 
     def end_of_run(self) -> None:
         """Call after the last step and before `stop_if_due`, where the loop knows that it is the last."""

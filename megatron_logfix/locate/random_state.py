@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import random
 import sys
-from typing import Any
 
 import torch
 from torch import Tensor, default_generator
@@ -27,8 +25,8 @@ class RandomState:
         module = sys.modules.get("numpy.random") if numpy else None
         self._numpy = module and (module, module.get_state())
         self._trackers, self._generators = [], []
-        for home in _tracker_homes(len(sys.modules)):
-            if tracker := home.get("_CUDA_RNG_STATE_TRACKER"):
+        for name in _TRACKER_MODULES:
+            if tracker := getattr(sys.modules.get(name), "_CUDA_RNG_STATE_TRACKER", None):
                 streams = dict(tracker.get_states())
                 self._trackers.append((tracker, streams))
                 for stream in streams.values():  # a state, which it replaces, or a generator, which moves on
@@ -47,9 +45,3 @@ class RandomState:
             generator.set_state(state)
         for tracker, streams in self._trackers:
             tracker.set_states(dict(streams))
-
-
-@functools.lru_cache(maxsize=1)
-def _tracker_homes(modules_imported: int) -> list[dict[str, Any]]:
-    """The globals of those modules that keep a tracker. They are looked for again after any import."""
-    return [vars(module) for module in map(sys.modules.get, _TRACKER_MODULES) if module]

@@ -45,7 +45,7 @@ class Log:
         self._last_losses: Any = None
         self._left_out: Counter[str] = Counter()  # see _Totals
         # These belong to one call of `training_log`.
-        self._during_call, self._printed = Overrides(), False
+        self._printed = False
         self._totals: _Totals | None = None
         self._supervisor: Supervisor | None = None
 
@@ -69,7 +69,7 @@ class Log:
         if tells and type(self._forks_totals) is dict:  # we cannot stand in for another kind
             self._totals = _Totals(self._forks_totals, window, step, self._left_out)
             given["total_loss_dict"] = self._totals
-        with self._during_call as during:
+        with Overrides() as during:
             for owner, name in self._printers:
                 during.wrap(owner, name, self._print)
             result = training_log(given)
@@ -113,7 +113,7 @@ class Log:
             step = replace(step, iteration=given["iteration"])
         self._window.add(step, losses)
         given["skipped_iter"] = int(step.skipped)
-        if given["skipped_iter"]:  # the forks then call tensor methods on each loss
+        if step.skipped:  # the forks then call tensor methods on each loss
             numbers = {key: torch.as_tensor(loss) for key, loss in losses.items() if isinstance(loss, Real)}
             given["loss_dict"] = {**losses, **numbers}
         if "grad_norm" in given:

@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 from torch import Tensor, nn
 
 from ...core.adapter import KnownNorm, Scale
-from ...core.models import in_place_of
+from ...core.models import in_place_of, version_of
 from ...core.overrides import MissingSeam, Overrides, cannot_hold_back, require
 from ...core.ranks import Ranks
 from ...core.step import FRAMEWORK, Evidence, Step
@@ -44,7 +44,7 @@ class NativeWatch:
         self._graphed = getattr(args, "optimizer_cuda_graph", False)
         parts = self._gradients.parts
         self._links = [part for part in parts if hasattr(part, "get_grad_norm")] if len(parts) > 1 else []
-        self._seams, self._during_update = self._find_seams(), Overrides()
+        self._seams = self._find_seams()
         self._scaler: Any = next((getattr(part, "grad_scaler", None) for part in self._gradients.parts), None)
         self._scale_read: tuple[Any, Any] = None, None  # the tensor that was read last, and its version
         self._scale = Scale()
@@ -96,7 +96,7 @@ class NativeWatch:
         if self._step and not self._step.skipped:  # a second update in one step needs its own verdict
             self._step = None
         self._link_norms: list[Any] = []
-        with self._during_update as during:
+        with Overrides() as during:
             for owner, name, wrapper in self._seams:
                 during.wrap(owner, name, wrapper)
             # Only the innermost step is held back. The fork's copies, gathers and clean-up still run.
@@ -104,9 +104,9 @@ class NativeWatch:
                 during.wrap(inner, "step", self._apply_or_hold)
             applied, forks_norm, *rest = optimizer_step(*args, **kwargs)
         step = self._step or self.decide(None)  # with no decision yet, the scaler found an overflow
-        if not applied:
-            step.reason = step.reason or FRAMEWORK
-        applied = step.reason is None
+        if not applied and not step.skipped:
+            step.reason = FRAMEWORK
+        applied = not step.skipped
         if not isinstance(forks_norm, Tensor):
             return (applied, step.grad_norm, *rest)
         if not applied or self._scale.exponent:  # in the fork's own dtype, which it may reduce over ranks
@@ -116,7 +116,7 @@ class NativeWatch:
     def _read_scale(self) -> None:
         """It takes a host read, so it is done only when the scale has changed."""
         scale = self._optimizer.get_loss_scale()
-        version = getattr(scale, "_version", None)
+        version = version_of(scale) if isinstance(scale, Tensor) else None
         if scale is not self._scale_read[0] or version != self._scale_read[1]:
             self._scale_read, self._scale.value = (scale, version), float(scale)
 
@@ -154,7 +154,7 @@ class NativeWatch:
         return update(*args, **kwargs)
 
     def _apply_or_hold(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return None if (self._step or self._verdict()).reason else update(*args, **kwargs)
+        return None if self._verdict().skipped else update(*args, **kwargs)
 
     def _verdict(self) -> Step:
         if self._step is None and self._links and len(self._link_norms) == len(self._links):
@@ -182,7 +182,6 @@ class NativeWatch:
         context = getattr(self._args, "context_parallel_size", None) or 1
         audit.settle(supervisor.ranks, self._scale.value, len(self._evidence.losses), 1 / context)
         self._scale.exponent = -audit.unscaled
-        self._audits = bool(self._scaler) or audit.is_due(self._scale.value)
         if audit.unscaled:
             supervisor.reporter.note(UNSCALED)
         if audit.summed:

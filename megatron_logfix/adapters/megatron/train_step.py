@@ -61,7 +61,7 @@ class Stepper:
             partial(getattr(training, "maybe_finalize_async_save", nothing), blocking=True),
         )
         self.supervisor = supervisor = Supervisor(settings, loop)
-        self._during_step, self._replays = Overrides(), None
+        self._replays = None
         if supervisor.locator and not watch.runs_the_schedule:
             from .replay import Replays
 
@@ -85,7 +85,7 @@ class Stepper:
         if self._replays:
             evidence.tape = self._replays.new_tape(partial(self._call, train_step, given))
         self.supervisor.begin()
-        with self._during_step as during:
+        with Overrides() as during:
             self._watch.follow(self.supervisor, self.iteration, evidence, during)
             if getattr(self.args, "qk_clip", False) and hasattr(self.training, "clip_qk"):
                 during.wrap(self.training, "clip_qk", self._clip_qk_unless_skipped)
